@@ -1,0 +1,1 @@
+"""Models, SAEs and datasets: registering, training, listing and deleting them."""

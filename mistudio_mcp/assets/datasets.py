@@ -1,0 +1,156 @@
+"""Registering a corpus. Its documents are copied into the home, so later edits change no capture."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mistudio_mcp.assets.corpus import FORMATS, MAX_FILE_BYTES, CorpusReader, format_of
+from mistudio_mcp.assets.hub import hub_access
+from mistudio_mcp.assets.schemas import MAX_DOCUMENTS, RegisterDataset, RegisteredDataset
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.jobs.job import Admission, Job
+from mistudio_mcp.schema import abridged
+from mistudio_mcp.store.files import require_disk_space, signature
+from mistudio_mcp.store.records import DatasetRecord, new_id
+from mistudio_mcp.store.workspace import Workspace
+
+FORMAT_VERSION = "1"
+MAX_FILES = 100_000
+MAX_CHARACTERS = 10**9
+CHECKED_BEFORE_QUEUEING = 2**24
+"""Up to this many bytes, a source is opened at once, so that a bad one is refused and not queued."""
+
+_DOCUMENTS_FILE = "documents.parquet"
+
+
+def admit(workspace: Workspace, arguments: RegisterDataset) -> Admission:
+    files = _local_files(workspace, arguments)
+    is_hub = arguments.source is not None and not files
+    if not is_hub and (arguments.split or arguments.config):
+        raise Refusal("`split` and `config` apply to hub datasets only. Leave them out.")
+    if not is_hub and sum(path.stat().st_size for path in files) <= CHECKED_BEFORE_QUEUEING:
+        rows = _rows(arguments, files, CorpusReader(arguments.text_column, arguments.split_on))
+        if not any(row.strip() for row in rows):
+            raise _empty(arguments)
+    return Admission(inputs=[(str(path), signature(path)) for path in files])
+
+
+def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
+    job.progress(0.05, "Reading documents.")
+    reader = CorpusReader(arguments.text_column, arguments.split_on)
+    documents: list[str] = []
+    n_skipped = n_characters = 0
+    hasher = hashlib.sha256()
+    for row in _rows(arguments, _local_files(job.workspace, arguments), reader):
+        # Scraped JSON can hold half an emoji, which no tokenizer takes.
+        text = row.replace("\r\n", "\n").strip().encode(errors="replace")
+        if not text:
+            n_skipped += 1
+            continue
+        documents.append(text.decode())
+        hasher.update(len(text).to_bytes(8) + text)
+        n_characters += len(text)
+        if len(documents) > arguments.max_documents or n_characters > MAX_CHARACTERS:
+            raise Refusal(
+                f"The corpus has more than {arguments.max_documents:,} documents or {MAX_CHARACTERS:,} bytes. "
+                f"Register a part of it, or raise `max_documents` (at most {MAX_DOCUMENTS:,})."
+            )
+        job.progress(0.05 + 0.85 * len(documents) / arguments.max_documents, "Reading documents.")
+    if not documents:
+        raise _empty(arguments)
+
+    record = DatasetRecord(
+        id=new_id("dataset"),
+        arguments=abridged(arguments),
+        source=arguments.source,
+        fingerprint=hasher.hexdigest()[:24],
+        n_documents=len(documents),
+        n_skipped=n_skipped,
+        preview=[document[:160] for document in documents[:3]],
+        notes=list(reader.notes)[:10],
+    )
+    for known in job.catalog.find(DatasetRecord, fingerprint=record.fingerprint, source=record.source):
+        record.id, record.created_at = known.id, known.created_at
+    require_disk_space(job.scratch, n_characters, "Register fewer documents")
+    table = pa.table({"text": pa.array(documents, pa.large_string())}, metadata={"version": FORMAT_VERSION})
+    pq.write_table(table, job.staging(record.id) / _DOCUMENTS_FILE, compression="zstd")
+    job.keep(record)
+    return RegisteredDataset(
+        dataset_id=record.id,
+        **record.model_dump(include={"n_documents", "n_skipped", "preview", "notes"}),
+        next="start_circuit_capture with this dataset_id, or train_sae if the model has no SAEs yet.",
+    )
+
+
+def read_documents(
+    workspace: Workspace, dataset: DatasetRecord, indices: Sequence[int], chunk: int = 256
+) -> Iterator[tuple[Sequence[int], list[str]]]:
+    """The documents with these indices, in that order, a chunk at a time."""
+    with pq.ParquetFile(workspace.folder(dataset) / _DOCUMENTS_FILE) as file:
+        texts = file.read()["text"].combine_chunks()
+    for start in range(0, len(indices), chunk):
+        part = indices[start : start + chunk]
+        yield part, texts.take(part).to_pylist()
+
+
+def _empty(arguments: RegisterDataset) -> Refusal:
+    return Refusal(
+        f"The corpus is empty: {arguments.source or '`texts`'} holds no text. Call register_dataset with a "
+        "source that has documents, or name their column in `text_column`."
+    )
+
+
+def _local_files(workspace: Workspace, arguments: RegisterDataset) -> list[Path]:
+    """Empty for `texts` and for a hub dataset."""
+    if arguments.source is None:
+        return []
+    location = workspace.locate(arguments.source)
+    if location is None:
+        if "/" not in arguments.source or format_of(Path(arguments.source)) in FORMATS:
+            raise workspace.not_found(arguments.source)
+        return []
+    found = islice(_walk(location), MAX_FILES + 1) if location.is_dir() else [location]
+    files = [path for path in found if format_of(path) in FORMATS and workspace.confine(path).is_file()]
+    if not files:
+        raise Refusal(f"{location} has no file that can be read. The formats are {', '.join(FORMATS)}.")
+    if len(files) > MAX_FILES:
+        raise Refusal(f"{location} has more than {MAX_FILES:,} files. Register one of its subfolders.")
+    for path in files:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Refusal(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB. Register a part of it.")
+    return files
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for root, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(root, name) for name in sorted(names) if not name.startswith("."))
+        yield from (path for path in paths if format_of(path) in FORMATS)
+
+
+def _rows(arguments: RegisterDataset, files: list[Path], reader: CorpusReader) -> Iterator[str]:
+    if arguments.source is None:
+        yield from arguments.texts or []
+    elif not files:
+        yield from _hub_rows(arguments.source, arguments, reader)
+    for path in files:
+        yield from reader.read(path)
+
+
+def _hub_rows(source: str, arguments: RegisterDataset, reader: CorpusReader) -> Iterator[str]:
+    from datasets import load_dataset
+
+    with hub_access(source):
+        try:
+            rows = iter(load_dataset(source, arguments.config, split=arguments.split or "train", streaming=True))
+        except ValueError as error:
+            raise Refusal(f"Check `split` and `config` for {source}. {describe_failure(error)}") from error
+        yield from reader.from_rows(islice(rows, arguments.max_documents), source)
+        if next(rows, None) is not None:
+            reader.notes[f"Only the first {arguments.max_documents:,} rows were read (max_documents)."] = None

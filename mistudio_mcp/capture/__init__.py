@@ -1,0 +1,1 @@
+"""Recording which SAE features fire on which tokens."""

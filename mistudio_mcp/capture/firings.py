@@ -1,0 +1,32 @@
+"""A capture's events as sparse matrices."""
+
+import numpy as np
+from scipy import sparse
+
+from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.store.events import COUNTED, Array
+
+
+def usable_tokens(capture: CaptureView) -> Array:
+    """Per token, whether it enters statistics. Copies of a window would count one accident many times."""
+    windows = capture.store.windows
+    counted: Array = capture.store.token_status(capture.record.n_shards) == COUNTED
+    return counted & ~np.repeat(windows.duplicate, np.diff(windows.starts))
+
+
+def load_firings(capture: CaptureView, layer: int, keep: Array) -> sparse.csr_array:
+    """Which feature fires on which of the tokens marked in `keep`: [kept tokens, features]."""
+    captured = capture.record.at(layer)
+    per_token = np.zeros(len(keep), np.int32)
+    features = np.empty(captured.events, np.int32)
+    filled = 0
+    for tokens, columns in capture.store.events(layer, capture.record.n_shards, ["feature"]):
+        wanted = keep[tokens]
+        if kept := int(wanted.sum()):
+            features[filled : filled + kept] = columns["feature"][wanted]
+            counts = np.bincount(tokens - tokens[0])
+            per_token[tokens[0] : tokens[0] + len(counts)] = counts
+            filled += kept
+    pointers = np.concatenate([[0], np.cumsum(per_token[keep])]).astype(np.int32 if filled < 2**31 else np.int64)
+    shape = (len(pointers) - 1, captured.n_features)
+    return sparse.csr_array((np.ones(filled, bool), features[:filled].copy(), pointers), shape=shape)

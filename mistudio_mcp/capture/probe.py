@@ -1,0 +1,116 @@
+"""A pass over a few random windows that fixes the thresholds, checks the SAEs and estimates the cost."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mistudio_mcp.assets.published import same_model_name
+from mistudio_mcp.capture.plan import shards
+from mistudio_mcp.capture.quality import with_quality
+from mistudio_mcp.capture.recorder import Recorder
+from mistudio_mcp.capture.request import CaptureRequest
+from mistudio_mcp.capture.schemas import Estimate
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.engine.sae import OUTLIER_FACTOR, SaeAdapter
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.store.events import Windows
+from mistudio_mcp.store.records import CapturedLayer, SaeRecord
+
+PROBE_TOKENS = 4096
+MIN_PROBE_WINDOWS = 8
+BYTES_PER_FILE = 1500
+BYTES_PER_FEATURE = 40
+
+
+@dataclass(frozen=True)
+class Probe:
+    layers: list[CapturedLayer]
+    """With the quality measured on the probe, and the events projected to the whole capture."""
+    estimate: Estimate
+
+
+def run_probe(
+    request: CaptureRequest,
+    runner: Runner,
+    saes: Mapping[int, SaeAdapter],
+    windows: Windows,
+    progress: Callable[[float], None],
+) -> Probe:
+    order = np.random.default_rng([request.arguments.seed, 2]).permutation(len(windows))
+    enough = int(np.searchsorted(np.cumsum(np.diff(windows.starts)[order]), PROBE_TOKENS)) + 1
+    chosen = sorted(order[: max(enough, MIN_PROBE_WINDOWS)].tolist())
+    residuals = _ordinary_residuals(runner, [windows.tokens(window) for window in chosen], list(saes))
+    limits = {layer: OUTLIER_FACTOR * float(rows.norm(dim=-1).median()) for layer, rows in residuals.items()}
+    counted = torch.stack([rows.norm(dim=-1) <= limits[layer] for layer, rows in residuals.items()]).all(0)
+    layers = [
+        CapturedLayer(
+            layer=sae.layer,
+            sae_id=sae.id,
+            sae_fingerprint=sae.fingerprint,
+            n_features=sae.n_features,
+            threshold=request.arguments.epsilon
+            * _median_activation(sae, saes[sae.layer], residuals[sae.layer][counted]),
+            outlier_norm=limits[sae.layer],
+        )
+        for sae in request.saes
+    ]
+    progress(0.5)
+
+    started = time.perf_counter()
+    recorder = Recorder(runner, saes, layers, request.attention, windows)
+    shard = recorder.record(chosen, lambda fraction: progress(0.5 + fraction / 2))
+    size = shard.encoded_bytes()
+    seconds = time.perf_counter() - started
+
+    growth = len(windows.token_ids) / len(shard.tokens["window"])
+    layers = [with_quality(layer, shard.sums[str(layer.layer)]) for layer in layers]
+    for layer, sae in zip(layers, request.saes, strict=True):
+        layer.events = round(layer.events * growth)
+        explained, wanted = layer.variance_explained, request.arguments.min_variance_explained
+        if wanted and explained is not None and explained < wanted:
+            mismatch = _likely_mismatch(request, sae, saes[sae.layer], residuals[sae.layer][counted])
+            raise Refusal(
+                f"SAE {sae.id} explains {explained:.0%} of the variance at layer {sae.layer}, under the "
+                f"{wanted:.0%} required. {mismatch} To capture anyway, lower min_variance_explained."
+            )
+    n_files = (len(shards(windows)) + 1) * (len(layers) + 1)
+    fixed = BYTES_PER_FILE * n_files + BYTES_PER_FEATURE * sum(layer.n_features for layer in layers)
+    estimate = Estimate(
+        events=sum(layer.events for layer in layers),
+        bytes=round(size * growth + 2 * len(windows.token_ids) + fixed),
+        seconds=seconds * (growth + 2),
+    )
+    return Probe(layers, estimate)
+
+
+def _ordinary_residuals(runner: Runner, sequences: list[np.ndarray], layers: list[int]) -> dict[int, Tensor]:
+    batches = list(runner.scan(sequences, layers, runner.ordinary_residuals))
+    residuals = {layer: torch.cat([batch[layer] for batch in batches]) for layer in layers}
+    if not len(residuals[layers[0]]):
+        raise Refusal("The dataset has only special or unknown tokens for this model. Register other text.")
+    if not all(math.isfinite(float(rows.abs().max())) for rows in residuals.values()):
+        raise Refusal('The model overflowed on this text. Register it with dtype="float32".')
+    return residuals
+
+
+def _median_activation(record: SaeRecord, sae: SaeAdapter, residuals: Tensor) -> float:
+    values = torch.cat([sae.encode(rows).value for rows in residuals.split(1024)])
+    if not len(values):
+        raise Refusal(f"No feature of SAE {record.id} fires on this text. Check that it is for this model.")
+    return float(values.median())
+
+
+def _likely_mismatch(request: CaptureRequest, record: SaeRecord, sae: SaeAdapter, residuals: Tensor) -> str:
+    def squared_error(adapter: SaeAdapter) -> float:
+        return float(adapter.encode(residuals[:1024]).error.square().sum())
+
+    if squared_error(SaeAdapter(sae.sae, not sae.centered)) < 0.7 * squared_error(sae):
+        return f"Its centring looks wrong: call register_sae with centered={str(not sae.centered).lower()}."
+    if record.trained_on and not same_model_name(record.trained_on, request.model.source):
+        return f"It says that it was trained on {record.trained_on}, and the model is {request.model.source}."
+    return f"Check that it was trained on {record.hook_name} of this very checkpoint, and on text of this kind."

@@ -1,0 +1,83 @@
+"""Checks on a capture request, and what it resolves to."""
+
+from dataclasses import dataclass
+
+from mistudio_mcp.assets.saes import why_outdated
+from mistudio_mcp.assets.sites import require_layer
+from mistudio_mcp.capture.schemas import AttentionCapture, StartCapture
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.schema import Json
+from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.records import DatasetRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class CaptureRequest:
+    arguments: StartCapture
+    model: ModelRecord
+    dataset: DatasetRecord
+    saes: list[SaeRecord]
+    """By layer."""
+    attention: Json | None
+
+    @property
+    def window_tokens(self) -> int:
+        contexts = (sae.context_size for sae in self.saes if sae.context_size)
+        return min(self.arguments.max_tokens, self.model.context_size, *contexts)
+
+    @property
+    def plan_key(self) -> str:
+        options = self.arguments.model_dump(include={"epsilon", "sample_cap", "windows_per_document", "seed"})
+        ids = [self.model.id, self.dataset.id, *(sae.id for sae in self.saes)]
+        return digest(ids, options, self.window_tokens, self.attention)
+
+
+def admit(workspace: Workspace, arguments: StartCapture) -> Admission:
+    request = resolve(workspace, arguments)
+    return Admission([request.model.id, request.dataset.id, *(sae.id for sae in request.saes)])
+
+
+def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:
+    catalog = workspace.catalog
+    dataset = catalog.get(DatasetRecord, arguments.dataset_id)
+    saes = [catalog.get(SaeRecord, choice.sae_id) for choice in arguments.layers]
+    model = catalog.get(ModelRecord, arguments.model_id or saes[0].model_id)
+    by_layer: dict[int, SaeRecord] = {}
+    for choice, sae in zip(arguments.layers, saes, strict=True):
+        if sae.model_id != model.id:
+            raise Refusal(
+                f"SAE {sae.id} is registered for model {sae.model_id}, not {model.id}. "
+                "Choose SAEs of one model, or call register_sae for this one."
+            )
+        if choice.layer not in (None, sae.layer):
+            raise Refusal(
+                f"SAE {sae.id} reads {sae.hook_name}, which is layer {sae.layer} (the output of block "
+                f"{sae.layer}), not layer {choice.layer}. Leave `layer` out."
+            )
+        if other := by_layer.get(sae.layer):
+            raise Refusal(
+                f"Two SAEs are on one site, layer {sae.layer}: {other.id} ({other.hook_name}) and {sae.id} "
+                f"({sae.hook_name}). Keep one of them in `layers`."
+            )
+        if sae.prepend_bos != saes[0].prepend_bos:
+            raise Refusal(
+                f"Of SAEs {saes[0].id} and {sae.id}, one was trained with a BOS token and one without, so no "
+                "pass suits both. Choose SAEs that agree."
+            )
+        if reason := why_outdated(workspace, sae):
+            raise Refusal(f"Cannot capture: {reason}. Use the sae_id that register_sae now returns.")
+        by_layer[sae.layer] = sae
+    layers = sorted(by_layer)
+    attention = _attention(arguments.attention_capture, model, layers) if arguments.attention_capture else None
+    return CaptureRequest(arguments, model, dataset, [by_layer[layer] for layer in layers], attention)
+
+
+def _attention(choice: AttentionCapture, model: ModelRecord, captured: list[int]) -> Json:
+    layers = sorted(set(choice.layers or range(captured[0] + 1, captured[-1] + 1) or captured))
+    heads = sorted(set(choice.heads or range(model.n_heads)))
+    require_layer(layers[-1], model)
+    if heads[-1] >= model.n_heads:
+        raise Refusal(f"Model {model.id} has heads 0 to {model.n_heads - 1}, and no head {heads[-1]}.")
+    return {"layers": layers, "heads": heads, "top_k": choice.top_k}

@@ -1,0 +1,164 @@
+"""Running a capture.
+
+1. Sample documents, cut them into windows, and split them 80/20.
+2. Probe: fix the thresholds, check the SAEs, estimate the cost. Unconfirmed calls stop here.
+3. Write one shard after another. A repeated call skips those that exist.
+4. Summarise each feature, and mark the capture complete.
+"""
+
+import numpy as np
+
+from mistudio_mcp.assets.datasets import read_documents
+from mistudio_mcp.assets.models import load_model, vocabulary
+from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.capture.feature_table import summarize_features
+from mistudio_mcp.capture.listing import layer_summaries
+from mistudio_mcp.capture.plan import Plan, plan_windows, sample_documents, shards
+from mistudio_mcp.capture.probe import Probe, run_probe
+from mistudio_mcp.capture.quality import add_sums, with_quality
+from mistudio_mcp.capture.recorder import Recorder
+from mistudio_mcp.capture.request import CaptureRequest, resolve
+from mistudio_mcp.capture.schemas import CaptureResult, Estimate, StartCapture
+from mistudio_mcp.engine.model import LanguageModel
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.jobs.tasks import Tasks
+from mistudio_mcp.schema import abridged, call
+from mistudio_mcp.store.events import FORMAT_VERSION, OUTLIER, SPECIAL, EventStore
+from mistudio_mcp.store.files import require_disk_space
+from mistudio_mcp.store.records import CaptureRecord, new_id
+
+_SMALLER = "Lower sample_cap or raise epsilon"
+
+
+def capture(job: Job, arguments: StartCapture) -> CaptureResult:
+    request = resolve(job.workspace, arguments)
+    job.progress(0.01, "Loading the model.")
+    runner = Runner(load_model(job, request.model))
+    saes = {sae.layer: load_sae(job, sae) for sae in request.saes}
+    plan = _plan(job, request, runner.model)
+    probe = run_probe(request, runner, saes, plan.windows, job.phase(0.03, 0.07, "Probing."))
+    if not arguments.confirm:
+        return _result(request, _new_record(job, request, plan, probe), probe.estimate)
+
+    record = _claim(job, request, plan, probe)
+    if not record.complete:
+        store = EventStore(job.workspace.folder(record))
+        if not store.has_shard(0):
+            store.write_windows(plan.windows)
+        recorder = Recorder(runner, saes, record.layers, record.attention, store.windows)
+        _write_missing_shards(job, store, recorder, probe.estimate)
+        _finish(job, request, record, store)
+    job.keep(record)
+    return _result(request, record, estimate=None)
+
+
+def _plan(job: Job, request: CaptureRequest, model: LanguageModel) -> Plan:
+    arguments = request.arguments
+    chosen = sample_documents(request.dataset.n_documents, arguments.sample_cap, arguments.seed)
+
+    def tokenize(texts: list[str]) -> list[list[int]]:
+        job.progress(0.02, "Tokenising.")
+        return model.tokenize(texts)
+
+    documents = (
+        document
+        for indices, texts in read_documents(job.workspace, request.dataset, chosen)
+        for document in zip(indices, tokenize(texts), strict=True)
+    )
+    prefix = [model.bos_id] if request.saes[0].prepend_bos and model.bos_id is not None else []
+    return plan_windows(documents, prefix, request.window_tokens, arguments.windows_per_document, arguments.seed)
+
+
+def _new_record(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> CaptureRecord:
+    return CaptureRecord(
+        id=new_id("capture"),
+        arguments=abridged(request.arguments),
+        format_version=FORMAT_VERSION,
+        plan_key=request.plan_key,
+        task_id=job.task_id,
+        model_id=request.model.id,
+        model_fingerprint=request.model.fingerprint,
+        dataset_id=request.dataset.id,
+        dataset_fingerprint=request.dataset.fingerprint,
+        layers=probe.layers,
+        attention=request.attention,
+        split=plan.split,
+        window_tokens=request.window_tokens,
+        n_shards=len(shards(plan.windows)),
+        n_documents=plan.split["n_discovery"] + plan.split["n_heldout"],
+        n_windows=len(plan.windows),
+        n_duplicate_windows=int(plan.windows.duplicate.sum()),
+        n_tokens=plan.n_tokens,
+        n_tokens_cut=plan.n_tokens_cut,
+    )
+
+
+def _claim(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> CaptureRecord:
+    """The record to fill: that of an earlier call with the same plan, with its thresholds, or a new one."""
+    with job.catalog.transaction():
+        earlier = job.catalog.find(CaptureRecord, plan_key=request.plan_key)
+        record = earlier[0] if earlier else _new_record(job, request, plan, probe)
+        if record.complete:
+            return record
+        if record.task_id != job.task_id and Tasks(job.workspace).get(record.task_id).active:
+            raise Refusal(f"Task {record.task_id} is making this capture. Follow it with get_task_status.")
+        if not earlier:
+            require_disk_space(job.workspace.home, probe.estimate.bytes, _SMALLER)
+        record.task_id = job.task_id
+        job.publish_unfinished(record)
+    return record
+
+
+def _write_missing_shards(job: Job, store: EventStore, recorder: Recorder, estimate: Estimate) -> None:
+    store.remove_partial_files()
+    starts = store.windows.starts / len(store.windows.token_ids)
+    for index, chosen in enumerate(shards(store.windows)):
+        if not store.has_shard(index):
+            start, end = starts[chosen.start], starts[chosen.stop]
+            require_disk_space(store.folder, estimate.bytes * (1 - start), f"{_SMALLER} for a smaller capture")
+            progress = job.phase(0.07 + 0.9 * start, 0.07 + 0.9 * end, "Capturing.")
+            store.write_shard(index, recorder.record(chosen, progress))
+
+
+def _finish(job: Job, request: CaptureRequest, record: CaptureRecord, store: EventStore) -> None:
+    job.progress(0.97, "Summarising features.")
+    sums = [store.shard_sums(index) for index in range(record.n_shards)]
+    tokens = vocabulary(job.workspace, request.model)
+    record.layers = [with_quality(at, add_sums([part[str(at.layer)] for part in sums])) for at in record.layers]
+    for layer in record.layers:
+        store.write_features(layer.layer, summarize_features(store, layer, record.n_shards, tokens))
+    counts = np.bincount(store.token_status(record.n_shards), minlength=3)
+    record.n_special_tokens, record.n_outlier_tokens = int(counts[SPECIAL]), int(counts[OUTLIER])
+    record.bytes, record.complete = store.bytes(), True
+    store.write_description(record.model_dump_json(indent=1))
+
+
+def _result(request: CaptureRequest, record: CaptureRecord, estimate: Estimate | None) -> CaptureResult:
+    notes = []
+    if request.dataset.n_documents > request.arguments.sample_cap:
+        notes.append(f"sample_cap drew {record.n_documents:,} of {request.dataset.n_documents:,} documents.")
+    if record.window_tokens < request.arguments.max_tokens:
+        notes.append(f"Windows hold {record.window_tokens} tokens, the context of the model or an SAE.")
+    if record.n_tokens_cut:
+        notes.append(f"{record.n_tokens_cut:,} tokens are cut off; raise windows_per_document to use them.")
+    if record.n_duplicate_windows:
+        notes.append(f"{record.n_duplicate_windows:,} windows repeat another; discovery counts each text once.")
+    done = estimate is None
+    if not done:
+        advice = "Repeat the call with confirm=true to capture."
+    elif len(record.layers) > 1:
+        advice = call("run_circuit_discovery", capture_run_id=record.id)
+    else:
+        advice = "Discovery needs a capture with two or more layers."
+    return CaptureResult(
+        capture_run_id=record.id if done else None,
+        estimate=estimate,
+        n_special_tokens=record.n_special_tokens if done else None,
+        n_outlier_tokens=record.n_outlier_tokens if done else None,
+        layers=layer_summaries(record),
+        notes=notes,
+        next=advice,
+        **record.model_dump(include={"n_documents", "n_tokens", "n_tokens_cut", "split"}),
+    )

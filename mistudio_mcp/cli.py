@@ -1,0 +1,108 @@
+"""The command line. Each command imports what it needs, to keep the server's start quick."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from pydantic import ValidationError
+
+from mistudio_mcp import __version__
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.settings import Settings
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+Home = Annotated[Path | None, typer.Option(help="The catalog and stores. Overrides MISTUDIO_HOME.")]
+Device = Annotated[str | None, typer.Option(help="auto, or a torch device. Overrides MISTUDIO_DEVICE.")]
+AllowDirs = Annotated[
+    str | None, typer.Option(help="Folders that tools may read, joined as in PATH. Overrides MISTUDIO_ALLOW_DIRS.")
+]
+Categories = Annotated[str | None, typer.Option(help="circuits, genetics or both. Overrides MISTUDIO_CATEGORIES.")]
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        for problem in error.errors():
+            typer.echo(f"MISTUDIO_{str(problem['loc'][0]).upper()}: {problem['msg']}", err=True)
+        raise typer.Exit(2) from error
+    except (Refusal, OSError) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from error
+
+
+@app.callback(invoke_without_command=True)
+def main(
+    context: typer.Context,
+    home: Home = None,
+    device: Device = None,
+    allow_dirs: AllowDirs = None,
+    categories: Categories = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """An MCP server for circuit research. Without a command it serves stdio."""
+    if version:
+        typer.echo(__version__)
+        raise typer.Exit
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
+    context.obj = _given(home=home, device=device, allow_dirs=allow_dirs, categories=categories)
+    if context.invoked_subcommand is None:
+        serve(context)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    transport: Annotated[Literal["stdio", "http"], typer.Option(help="http serves /mcp.")] = "stdio",
+    host: Annotated[str, typer.Option(help="The address to bind.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8765,
+    allow_hosts: Annotated[
+        str | None, typer.Option(help="Other host names that clients use. Overrides MISTUDIO_ALLOW_HOSTS.")
+    ] = None,
+    home: Home = None,
+    device: Device = None,
+    allow_dirs: AllowDirs = None,
+    categories: Categories = None,
+) -> None:
+    """Serve MCP over stdio or streamable HTTP."""
+    flags = _given(home=home, device=device, allow_dirs=allow_dirs, categories=categories, allow_hosts=allow_hosts)
+    with _plain_errors():
+        settings = Settings(**context.obj | flags)
+        if transport == "http":
+            from mistudio_mcp.server.http import serve_http
+
+            serve_http(settings, host, port)
+        else:
+            from mistudio_mcp.server.stdio import serve_stdio
+
+            serve_stdio(settings)
+
+
+@app.command()
+def demo(
+    context: typer.Context,
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "EleutherAI/pythia-70m-deduped",
+    corpus: Annotated[
+        str | None, typer.Option(help="A file, a folder or a hub dataset. Default: Python's language reference.")
+    ] = None,
+    sae: Annotated[
+        list[str] | None,
+        typer.Option(help="A folder, or RELEASE:NAME or REPO:NAME. Give two or more. Default: train them."),
+    ] = None,
+    home: Home = None,
+    device: Device = None,
+) -> None:
+    """Go from text to validated edges, driving the server over stdio as a client would."""
+    from mistudio_mcp.demo.loop import run_demo
+
+    with _plain_errors():
+        run_demo(Settings(**context.obj | _given(home=home, device=device)), model, corpus, sae or [])

@@ -1,0 +1,1 @@
+"""The demo: a real MCP client that takes a model from text to validated edges."""

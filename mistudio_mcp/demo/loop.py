@@ -1,0 +1,101 @@
+"""The steps of the demo."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import anyio
+from rich.console import Console
+
+from mistudio_mcp.demo import report
+from mistudio_mcp.demo.client import Session, connect
+from mistudio_mcp.demo.corpus import python_reference
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.schema import Json
+from mistudio_mcp.settings import Settings
+
+TRAINING_TOKENS = 150_000
+ATTRIBUTED = 200
+EDGES_PER_ORDERING = 10
+
+
+def run_demo(settings: Settings, model: str, corpus: str | None, saes: Sequence[str]) -> None:
+    if len(saes) == 1:
+        raise Refusal("Edges join two layers: give --sae twice or more, or leave it out to train SAEs.")
+    console = Console(highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 130)
+
+    async def run() -> None:
+        async with connect(settings, readable_folders([model, corpus or "", *saes]), console) as session:
+            await _loop(session, model, corpus, saes)
+
+    anyio.run(run)
+    console.print(f"\nAll of this is kept in {settings.home}, where an MCP client can carry on from it.")
+
+
+def readable_folders(sources: Sequence[str]) -> list[Path]:
+    """The user named these on the command line, so the server may read them, and what their links lead to."""
+    paths = [Path(source) for source in sources if source and Path(source).exists()]
+    linked = [entry for path in paths if path.is_dir() for entry in path.iterdir() if entry.is_symlink()]
+    return [path.resolve().parent for path in [*paths, *linked]]
+
+
+def _source(name: str) -> str:
+    return os.path.realpath(name) if Path(name).exists() else name
+
+
+async def register_assets(session: Session, model_source: str, corpus: str | None, sae_sources: Sequence[str]) -> Json:
+    """Returns the arguments of a capture."""
+    model = await session.job("Load the model", "register_model", source=_source(model_source))
+    text: Json = {"source": _source(corpus)} if corpus else {"texts": python_reference()}
+    dataset = await session.job("Read the corpus", "register_dataset", **text)
+    saes = []
+    for number, name in enumerate(sae_sources, start=1):
+        source, _, sae_name = (name, "", "") if Path(name).exists() else name.partition(":")
+        saes.append(
+            await session.job(
+                f"Load SAE {number}",
+                "register_sae",
+                model_id=model["model_id"],
+                source=_source(source),
+                sae_name=sae_name or None,
+            )
+        )
+    if not saes:
+        lower = max(0, model["n_layers"] // 3 - 1)
+        trained = await session.job(
+            "Train SAEs",
+            "train_sae",
+            model_id=model["model_id"],
+            dataset_id=dataset["dataset_id"],
+            layers=list(range(lower, min(lower + 3, model["n_layers"]))),
+            n_features=2 * model["d_model"],
+            k=min(16, model["d_model"]),
+            max_tokens=TRAINING_TOKENS,
+        )
+        saes = trained["saes"]
+    return {"dataset_id": dataset["dataset_id"], "layers": [{"sae_id": sae["sae_id"]} for sae in saes]}
+
+
+async def _loop(session: Session, model: str, corpus: str | None, saes: Sequence[str]) -> None:
+    request = await register_assets(session, model, corpus, saes)
+    estimate = await session.job("Estimate the capture", "start_circuit_capture", **request)
+    capture = await session.job("Capture", "start_circuit_capture", **request, confirm=True)
+    run = await session.job("Discover", "run_circuit_discovery", capture_run_id=capture["capture_run_id"])
+    if not run["candidates"]:
+        report.show_capture(session.console, estimate, capture)
+        report.show_discovery(session.console, run["report"])
+        raise Refusal("No pair survived, so there is no edge to test. Try a larger corpus.")
+    run_id = run["run_id"]
+    attribution = await session.job("Attribute", "run_attribution_pass", run_id=run_id, k=ATTRIBUTED)
+    validation = await session.job(
+        "Validate", "validate_circuit_edges", run_id=run_id, ordering="both", k=EDGES_PER_ORDERING
+    )
+    reproduction = None
+    if validation["n_tested"]:
+        reproduction = await session.job("Reproduce", "reproduce_validation", manifest_id=validation["manifest_id"])
+
+    report.show_capture(session.console, estimate, capture)
+    report.show_discovery(session.console, run["report"])
+    report.show_edges(session.console, attribution, validation, reproduction)

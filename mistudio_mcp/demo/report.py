@@ -1,0 +1,96 @@
+"""The demo's results, for a person to read. Tokens come from the corpus, so nothing is read as markup."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mistudio_mcp.schema import Json
+
+
+def _number(value: float | None, style: str = ".2f") -> str:
+    return "n/a" if value is None else format(value, style)
+
+
+def _facts(console: Console, title: str, facts: dict[str, str]) -> None:
+    console.print(f"\n{title}", style="bold")
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    for name, fact in facts.items():
+        table.add_row(Text(f"  {name}", "dim"), Text(fact))
+    console.print(table)
+
+
+def show_capture(console: Console, estimate: Json, capture: Json) -> None:
+    events = sum(layer["events"] for layer in capture["layers"])
+    facts = {
+        "Text": f"{capture['n_documents']:,} documents, {capture['n_tokens']:,} tokens; "
+        f"{capture['split']['n_heldout']:,} documents held out",
+        "Events": f"{events:,} (estimated: {estimate['estimate']['events']:,})",
+    }
+    for layer in capture["layers"]:
+        facts[f"Layer {layer['layer']}"] = (
+            f"{layer['l0']:.0f} features a token explain {_number(layer['variance_explained'], '.0%')} of the variance"
+        )
+    _facts(console, "Capture", facts)
+
+
+def show_discovery(console: Console, report: Json) -> None:
+    counts, null, replication = report["counts_by_stage"], report["null_summary"], report["replication"]
+    facts = {
+        "Pairs": f"{counts['pairs_considered']:,} considered, {counts['post_support']:,} with support, "
+        f"{counts['post_fdr']:,} after FDR, {counts['candidates']:,} shortlisted",
+        "Null": null["method"],
+        "Null audit": f"real shifts of {null['audited_pairs']} pairs have {_number(null['mean_ratio'])} times the "
+        f"analytic mean and {_number(null['variance_ratio'])} times the variance",
+        "FDR": f"{report['fdr']['method']}, q = {report['fdr']['q']}",
+        "Replication": f"{_number(replication['rate'], '.0%')} of survivors and "
+        f"{_number(replication['shortlist']['rate'], '.0%')} of the shortlist, on held-out documents",
+        "Caps": f"{report['caps']['beyond_shortlist']:,} survivors lie beyond the shortlist, and are kept",
+        "Limit": report["lag0_disclosure"],
+    }
+    _facts(console, "Discovery report", facts)
+
+
+def _unit(unit: Json) -> Text:
+    tokens = " ".join(repr(token) for token in unit["top_tokens"][:3])
+    return Text.assemble((f"{unit['layer']}:{unit['feature_idx']} ", "bold"), tokens)
+
+
+def show_edges(console: Console, attribution: Json, validation: Json, reproduction: Json | None) -> None:
+    facts = {"Attribution": f"{attribution['n_supported']} of {attribution['n_scored']} candidates supported"}
+    for name, ordering in (("By PMI", "coact"), ("By attribution", "attr")):
+        counts = validation["by_ordering"][ordering]
+        facts[name] = f"{counts['passed']} of {counts['tested']} tested edges passed"
+    if interval := validation["uplift_interval"]:
+        facts["Uplift"] = f"{validation['uplift']:+.2f} (95% interval {interval[0]:+.2f} to {interval[1]:+.2f})"
+    facts["By chance"] = f"at most {validation['expected_by_chance']} of {validation['n_tested']} would pass"
+    facts["Manifest"] = validation["manifest_id"]
+    if reproduction:
+        outcome = "reproduces" if reproduction["within_tolerance"] else "DOES NOT reproduce"
+        facts["Manifest"] += f" {outcome} (largest difference {max(d['delta'] for d in reproduction['deltas']):.1g})"
+    _facts(console, "Validation", facts)
+
+    table = Table("Upstream layer:feature, top tokens", "Downstream", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in ("Effect", "Null", "Direct"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Type", no_wrap=True)
+    table.add_column("Evidence")
+    for edge in sorted(validation["edges"], key=lambda edge: (not edge["passed"], -(edge["effect_size"] or 0))):
+        earned = edge["passed"] and edge["rung"] >= 2
+        table.add_row(
+            _unit(edge["up"]),
+            _unit(edge["down"]),
+            _number(edge["effect_size"]),
+            _number(edge["null_threshold"]),
+            _number(edge["direct_share"], ".0%"),
+            edge["type"],
+            Text(edge["rung_language"], "green") if earned else Text(edge["reason"].partition(":")[0], "yellow"),
+        )
+    console.print(table)
+    console.print(
+        "Effect: how far the downstream feature drops, in units of its usual size, when the upstream one is "
+        "suppressed. Null: the most that an unrelated direction moved it. Direct: the part of the drop that "
+        "the skip connection carries; from 50%, the feature is mostly carried forward (persistence).",
+        style="dim",
+    )

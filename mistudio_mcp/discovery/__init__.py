@@ -1,0 +1,1 @@
+"""Mining a capture for associated features, and ranking them by attribution."""

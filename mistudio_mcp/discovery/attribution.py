@@ -1,0 +1,163 @@
+"""The attribution pass: a gradient estimate of what validation would measure.
+
+Write the residual as the SAE's reconstruction plus an error that is held constant. The forward pass
+is then the clean one, and a_u * d(a_d)/d(a_u) is the gradient at the residual, dotted with the
+upstream feature's contribution. So one backward pass per prompt gives the score and its controls.
+
+1. Draw discovery-partition prompts in which the two units fire together.
+2. Differentiate the downstream activation, summed over the tokens where the upstream unit fires.
+3. Dot it with the contribution, and with control directions of the same norm.
+4. Divide by the number of tokens and the downstream scale, so that scores compare across edges.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.discovery.controls import rank_test
+from mistudio_mcp.discovery.pairs import Edge
+from mistudio_mcp.discovery.request import top_pairs, usable_run
+from mistudio_mcp.discovery.sampling import EdgeSampler, Prompt, edge_rng
+from mistudio_mcp.discovery.schemas import AttributionResult, RunAttribution
+from mistudio_mcp.engine.runner import GradientRequest, Runner
+from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.evidence import ALPHA, DEFAULT_SIGN_FRACTION, Attempt, Rung
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import call
+from mistudio_mcp.store.attempts import record_attempt
+from mistudio_mcp.store.events import Array, Windows
+from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
+
+CONTROLS = 20
+MIN_PROMPTS = 3
+ROUNDING_FLOOR = 1e-4
+CACHED_TOKENS = 16_384
+
+
+@dataclass
+class Scoring:
+    edge: Edge
+    prompts: list[Prompt]
+    controls: list[int]
+    sums: dict[int, Array] = field(default_factory=dict)
+    """Per window: the sum over its tokens for the upstream unit, then for each control."""
+
+
+def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
+    run = usable_run(job.workspace, arguments.run_id, arguments.force)
+    job.progress(0.01, "Choosing prompts.")
+    sampler = EdgeSampler(run.capture)
+    scorings = []
+    for pair in top_pairs(run, "coact", arguments.edge_type, arguments.k):
+        rng = edge_rng(pair.edge, "attribution", arguments.seed, arguments.prompt_limit)
+        prompts = [prompt for prompt in sampler.prompts(pair.edge, rng) if not prompt.heldout]
+        controls = sampler.controls(pair.edge, CONTROLS, rng)
+        scorings.append(Scoring(pair.edge, prompts[: arguments.prompt_limit], controls))
+        job.progress(0.02, "Choosing prompts.")
+
+    job.progress(0.03, "Loading the model.")
+    runner = Runner(load_model(job, job.catalog.get(ModelRecord, run.capture.record.model_id)))
+    saes = {layer: load_sae(job, run.capture.sae(layer)) for layer in run.capture.layers}
+    measure(runner, saes, sampler.windows, scorings, job.phase(0.05, 0.99, "Taking gradients."))
+    attempts = [_judge(scoring, sampler, job.task_id) for scoring in scorings]
+
+    job.seal()
+    for scoring, attempt in zip(scorings, attempts, strict=True):
+        record_attempt(job.catalog, scoring.edge.identity, attempt)
+    record = job.catalog.get(DiscoveryRecord, run.record.id)
+    job.catalog.put(record.model_copy(update={"last_attribution_task": job.task_id}))
+    return AttributionResult(
+        run_id=record.id,
+        n_scored=len(attempts),
+        n_supported=sum(attempt.passed for attempt in attempts),
+        next=call("validate_circuit_edges", run_id=record.id, ordering="both"),
+    )
+
+
+def measure(
+    runner: Runner,
+    saes: Mapping[int, SaeAdapter],
+    windows: Windows,
+    scorings: Sequence[Scoring],
+    progress: Callable[[float], None],
+) -> None:
+    """Fills in the sums. A window's clean pass is shared by all the edges that use it."""
+    uses: dict[int, dict[int, list[tuple[Scoring, Prompt]]]] = defaultdict(lambda: defaultdict(list))
+    for scoring in scorings:
+        for prompt in scoring.prompts:
+            uses[scoring.edge.up.layer][prompt.window].append((scoring, prompt))
+    done, total = 0, sum(len(scoring.prompts) for scoring in scorings)
+    for layer, by_window in uses.items():
+        lengths = {window: 1 + max(p.positions[-1] for _, p in used) for window, used in by_window.items()}
+        ordered = sorted(lengths, key=lengths.__getitem__)
+        for chunk in np.array_split(ordered, min(len(ordered), 1 + sum(lengths.values()) // CACHED_TOKENS)):
+            cleans = runner.clean_runs([windows.tokens(window)[: lengths[window]] for window in chunk], [layer])
+            by_target: dict[int, list[tuple[Scoring, Prompt, GradientRequest]]] = defaultdict(list)
+            for window, clean in zip(chunk, cleans, strict=True):
+                for scoring, prompt in by_window[window]:
+                    request = GradientRequest(clean, prompt.positions)
+                    by_target[scoring.edge.down.layer].append((scoring, prompt, request))
+            for read_layer, items in by_target.items():
+                edges, requests = [item[0].edge for item in items], [item[2] for item in items]
+                objective = partial(_downstream_total, saes[read_layer], edges, partial(progress, done / total))
+                gradients = runner.gradients(requests, layer, read_layer, objective)
+                for (scoring, prompt, request), gradient in zip(items, gradients, strict=True):
+                    residual = request.clean.residuals[layer][prompt.positions]
+                    scoring.sums[prompt.window] = _dot(saes[layer], scoring, residual, gradient)
+                done += len(items)
+
+
+def _downstream_total(
+    sae: SaeAdapter,
+    edges: Sequence[Edge],
+    check_in: Callable[[], None],
+    indices: Sequence[int],
+    residuals: Sequence[Tensor],
+) -> Tensor:
+    check_in()
+    parts = sae.activations(torch.cat(list(residuals))).split([len(rows) for rows in residuals])
+    values = [part[:, list(edges[n].down.features)].amax(-1) for n, part in zip(indices, parts, strict=True)]
+    return torch.cat(values).sum()
+
+
+def _dot(sae: SaeAdapter, scoring: Scoring, residual: Tensor, gradient: Tensor) -> Array:
+    vectors = sae.matched_vectors(sae.contribution(residual, scoring.edge.up.features), scoring.controls)
+    return (vectors * gradient).sum((1, 2)).cpu().numpy()
+
+
+def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
+    sums = np.array([scoring.sums[prompt.window] for prompt in scoring.prompts], np.float64)
+    n_tokens = sum(len(prompt.positions) for prompt in scoring.prompts)
+    scores = sums.sum(axis=0) / (n_tokens * sampler.scale(scoring.edge.down))
+    score, sign_consistency = float(scores[0]), float(np.mean(sums[:, 0] > 0))
+    p_value, threshold = rank_test(score, scores[1:])
+    failures = {
+        "the score is not positive": score <= ROUNDING_FLOOR,
+        f"fewer than {MIN_PROMPTS} prompts": len(sums) < MIN_PROMPTS,
+        "the sign is not consistent": sign_consistency < DEFAULT_SIGN_FRACTION,
+        "too few control features": threshold is None,
+        "not above the controls": p_value > ALPHA,
+    }
+    reason = next((text for text, failed in failures.items() if failed), None)
+    prompts = [sampler.windows.fingerprint(prompt.window) for prompt in scoring.prompts]
+    details = {
+        "score": score,
+        "sum": float(sums[:, 0].sum()),
+        "n_tokens": n_tokens,
+        "sign_consistency": sign_consistency,
+        "control_threshold": threshold,
+        "supported": reason is None,
+        "reason": reason,
+        "prompts": prompts,
+        "controls": scoring.controls,
+    }
+    draw = digest(sorted(prompts), scoring.controls)
+    return Attempt(Rung.ATTRIBUTION, task_id, draw, reason is None, reason is None, True, details)

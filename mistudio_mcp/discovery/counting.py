@@ -1,0 +1,207 @@
+"""Counting over all pairs of two layers' units, one upstream unit at a time.
+
+Every quantity is a sparse product. Memory is one row of accumulators a thread, never a
+units-by-units array. The kernels are compiled since SciPy's product would also build the
+entries of unsupported pairs, which are over nine in ten.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+BLOCK_UNITS = 64
+
+Array = NDArray[Any]
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def kernel(function: F) -> F:
+    return cast(F, numba.njit(nogil=True, cache=True)(function))
+
+
+def in_blocks(n: int, size: int, work: Callable[[int, int], T]) -> list[T]:
+    """`work(start, stop)` over 0..n on all cores, in order."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda start: work(start, min(n, start + size)), range(0, max(n, 1), size)))
+
+
+@dataclass(frozen=True)
+class Text:
+    """The counted tokens of one partition, laid end to end."""
+
+    starts: Array
+    """Window w holds the tokens from starts[w] up to starts[w + 1]. None is empty."""
+    document: Array
+    """Per window, ascending."""
+    token_ids: Array
+
+    @property
+    def n_tokens(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def window_of(self) -> Array:
+        return np.repeat(np.arange(len(self.document), dtype=np.int32), np.diff(self.starts))
+
+
+class Firings:
+    """Which units of a layer fire on which tokens of a Text."""
+
+    def __init__(self, by_token: sparse.csr_array) -> None:
+        self.by_token = by_token
+        self.by_unit: sparse.csr_array = by_token.T.tocsr()
+        self.counts: Array = np.diff(self.by_unit.indptr).astype(np.int64)
+
+    def tokens(self, unit: int) -> Array:
+        tokens: Array = self.by_unit.indices[self.by_unit.indptr[unit] : self.by_unit.indptr[unit + 1]]
+        return tokens
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Sorted by upstream unit."""
+
+    up: Array
+    down: Array
+
+    def __len__(self) -> int:
+        return len(self.up)
+
+    def __getitem__(self, chosen: Array) -> "Pairs":
+        return Pairs(self.up[chosen], self.down[chosen])
+
+    def pointers(self, n_up: int) -> Array:
+        return np.searchsorted(self.up, np.arange(n_up + 1))
+
+
+@kernel
+def _count_row(
+    tokens: Array, pointers: Array, units: Array, document_of: Array, count: Array, documents: Array, last: Array
+) -> None:
+    count[:], documents[:], last[:] = 0, 0, -1
+    for token in tokens:
+        document = document_of[token]
+        for unit in units[pointers[token] : pointers[token + 1]]:
+            count[unit] += 1
+            documents[unit] += last[unit] != document
+            last[unit] = document
+
+
+def _count_rows(
+    text: Text, up: Firings, down: Firings, rows: Array, choose: Callable[[int, Array, Array], Array]
+) -> tuple[Pairs, Array, Array]:
+    document_of = text.document[text.window_of]
+
+    def block(start: int, stop: int) -> Array:
+        count, documents, last = np.empty((3, len(down.counts)), np.int32)
+        found = [np.empty((4, 0), np.int32)]
+        for unit in rows[start:stop]:
+            _count_row(
+                up.tokens(unit), down.by_token.indptr, down.by_token.indices, document_of, count, documents, last
+            )
+            kept = choose(unit, count, documents)
+            found.append(np.array([np.full(len(kept), unit), kept, count[kept], documents[kept]], np.int32))
+        return np.concatenate(found, axis=1)
+
+    ups, downs, counts, documents = np.concatenate(in_blocks(len(rows), BLOCK_UNITS, block), axis=1)
+    return Pairs(ups, downs), counts, documents
+
+
+def supported_pairs(
+    text: Text, up: Firings, down: Firings, min_count: int, min_documents: int, partners_of: Callable[[int], Array]
+) -> tuple[Pairs, Array, Array]:
+    """The pairs that fire together often enough, with their co-firings and distinct documents.
+
+    `partners_of(unit)` marks the downstream units that an upstream unit may pair with.
+    """
+
+    def choose(unit: int, count: Array, documents: Array) -> Array:
+        return np.flatnonzero((count >= min_count) & (documents >= min_documents) & partners_of(unit))
+
+    return _count_rows(text, up, down, np.flatnonzero(up.counts >= min_count), choose)
+
+
+def count_pairs(text: Text, up: Firings, down: Firings, pairs: Pairs) -> tuple[Array, Array]:
+    """The co-firings and distinct documents of the given pairs."""
+    pointers = pairs.pointers(len(up.counts))
+
+    def choose(unit: int, _count: Array, _documents: Array) -> Array:
+        return pairs.down[pointers[unit] : pointers[unit + 1]]
+
+    return _count_rows(text, up, down, np.unique(pairs.up), choose)[1:]
+
+
+@kernel
+def _add_products(
+    left: tuple[Array, Array, Array],
+    right: tuple[Array, Array, Array],
+    pointers: Array,
+    columns: Array,
+    n_columns: int,
+    start: int,
+    stop: int,
+    totals: Array,
+) -> None:
+    left_pointers, left_indices, left_values = left
+    right_pointers, right_indices, right_values = right
+    row_totals = np.zeros(n_columns)
+    for row in range(start, stop):
+        if pointers[row] == pointers[row + 1]:
+            continue
+        for pair in range(pointers[row], pointers[row + 1]):
+            row_totals[columns[pair]] = 0.0
+        for entry in range(left_pointers[row], left_pointers[row + 1]):
+            inner, weight = left_indices[entry], left_values[entry]
+            indices = right_indices[right_pointers[inner] : right_pointers[inner + 1]]
+            values = right_values[right_pointers[inner] : right_pointers[inner + 1]]
+            for other in range(len(indices)):
+                row_totals[np.uint32(indices[other])] += weight * values[other]
+        for pair in range(pointers[row], pointers[row + 1]):
+            totals[pair] += row_totals[columns[pair]]
+
+
+def weighted_products(up: sparse.csr_array, down: sparse.csr_array, weights: Array, pairs: Pairs) -> Array:
+    """For each pair (u, d), the sum over groups g of weights[g] * up[g, u] * down[g, d]."""
+    left = up.T.tocsr()
+    operands = (
+        (left.indptr, left.indices, left.data * weights[left.indices]),
+        (down.indptr, down.indices, down.data.astype(np.float32, copy=False)),
+    )
+    pointers, totals = pairs.pointers(left.shape[0]), np.zeros(len(pairs))
+    in_blocks(
+        left.shape[0],
+        BLOCK_UNITS,
+        lambda start, stop: _add_products(*operands, pointers, pairs.down, down.shape[1], start, stop, totals),
+    )
+    return totals
+
+
+def counts_by_group(firings: sparse.csr_array, group_of: Array, n_groups: int) -> sparse.csr_array:
+    """[groups, units]: how often each unit fires among the tokens of each group."""
+    tokens = np.arange(len(group_of), dtype=np.int32)
+    membership = (np.ones(len(tokens), np.int32), (group_of.astype(np.int32), tokens))
+    return sparse.csr_array(membership, shape=(n_groups, len(tokens))) @ firings
+
+
+def expected_from_token_identity(text: Text, up: Firings, down: Firings, pairs: Pairs) -> Array:
+    """The co-firings expected if the two units were independent given the token."""
+    _, kind_of, occurrences = np.unique(text.token_ids, return_inverse=True, return_counts=True)
+    by_kind = (counts_by_group(side.by_token, kind_of, len(occurrences)) for side in (up, down))
+    return weighted_products(next(by_kind), next(by_kind), 1 / occurrences, pairs)
+
+
+@kernel
+def row_dot_products(left: Array, right: Array, left_rows: Array, right_rows: Array) -> Array:
+    products = np.empty(len(left_rows), np.float32)
+    for pair in range(len(left_rows)):
+        products[pair] = np.dot(left[left_rows[pair]], right[right_rows[pair]])
+    return products

@@ -1,0 +1,179 @@
+"""A run's surviving pairs, joined with the evidence on each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mistudio_mcp.capture.units import CaptureView, Unit
+from mistudio_mcp.discovery.schemas import (
+    AttributionView,
+    Candidate,
+    CandidateKey,
+    EdgeType,
+    Ordering,
+    Stats,
+    ValidationView,
+)
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import Rung, Standing
+from mistudio_mcp.schema import Json, call
+from mistudio_mcp.store.attempts import edge_identity, standings
+from mistudio_mcp.store.events import Array
+from mistudio_mcp.store.records import CaptureRecord, DiscoveryRecord
+from mistudio_mcp.store.workspace import Workspace
+
+FORMAT_VERSION = 1
+PERSISTENCE_SHARE = 0.5
+
+_FILE = "pairs.parquet"
+_KEY = ("up_layer", "up", "down_layer", "down")
+_ROW_GROUP = 20_000
+
+
+def write_pairs(folder: Path, columns: dict[str, Array]) -> None:
+    table = pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+    pq.write_table(table, folder / _FILE, compression="zstd", row_group_size=_ROW_GROUP, use_dictionary=False)
+
+
+@dataclass(frozen=True)
+class Edge:
+    up: Unit
+    down: Unit
+    identity: str
+
+    @classmethod
+    def between(cls, capture: CaptureView, up: Unit, down: Unit) -> "Edge":
+        ends = [(capture.record.at(unit.layer).sae_fingerprint, unit.features) for unit in (up, down)]
+        return cls(up, down, edge_identity(capture.record.model_fingerprint, ends[0], ends[1]))
+
+
+def edge_type(skip_share: float, standing: Standing) -> EdgeType:
+    """From the latest measured direct share, or else from the estimate."""
+    measured = (attempt.details["direct_share"] for attempt in reversed(standing.at(Rung.VALIDATED)))
+    share = next((share for share in measured if share is not None), skip_share)
+    return "persistence" if share >= PERSISTENCE_SHARE else "computed"
+
+
+@dataclass(frozen=True)
+class Pair:
+    edge: Edge
+    row: Json
+    standing: Standing
+
+    @property
+    def type(self) -> EdgeType:
+        return edge_type(self.row["skip_share"], self.standing)
+
+    @property
+    def attribution(self) -> Json | None:
+        attempts = self.standing.at(Rung.ATTRIBUTION)
+        return attempts[-1].details if attempts else None
+
+
+class RunView:
+    def __init__(self, workspace: Workspace, record: DiscoveryRecord) -> None:
+        self.record = record
+        self.capture = CaptureView(workspace, workspace.catalog.get(CaptureRecord, record.capture_run_id))
+        self._workspace = workspace
+        self._path = workspace.folder(record) / _FILE
+
+    def _read(self, columns: Sequence[str] | None = None, groups: Sequence[int] | None = None) -> pa.Table:
+        try:
+            with pq.ParquetFile(self._path) as file:
+                return file.read(columns) if groups is None else file.read_row_groups(groups)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise Refusal(
+                f"{self._path} is missing or damaged. Remove the run with delete_asset and mine again."
+            ) from error
+
+    def _keys(self) -> list[Array]:
+        return [column.to_numpy() for column in self._read(_KEY).columns]
+
+    def _pairs(self, ranks: Array) -> list[Pair]:
+        if not len(ranks):
+            return []
+        groups = np.unique(ranks // _ROW_GROUP)
+        within = np.searchsorted(groups, ranks // _ROW_GROUP) * _ROW_GROUP + ranks % _ROW_GROUP
+        rows = self._read(groups=groups.tolist()).take(within).to_pylist()
+        edges = [
+            Edge.between(self.capture, *(self.capture.resolve(row[f"{e}_layer"], row[e]) for e in ("up", "down")))
+            for row in rows
+        ]
+        history = standings(self._workspace.catalog, [edge.identity for edge in edges])
+        return [Pair(*parts) for parts in zip(edges, rows, history, strict=True)]
+
+    def first(self, n: int) -> list[Pair]:
+        return self._pairs(np.arange(min(n, self.record.n_candidates)))
+
+    def require_attribution(self) -> None:
+        if not self.record.last_attribution_task:
+            raise Refusal(
+                f'Run {self.record.id} has no attribution scores yet, which the "attr" ordering needs. '
+                f'Call {call("run_attribution_pass", run_id=self.record.id)} first, or use ordering="coact".'
+            )
+
+    def select(
+        self, ordering: Ordering = "coact", of_type: EdgeType | None = None, involving: Unit | None = None
+    ) -> list[Pair]:
+        """The shortlist, or with `involving` every survivor that has that unit."""
+        ranks = np.arange(self.record.n_candidates)
+        if involving:
+            up_layer, up, down_layer, down = self._keys()
+            upstream = (up_layer == involving.layer) & (up == involving.name)
+            ranks = np.flatnonzero(upstream | ((down_layer == involving.layer) & (down == involving.name)))
+        pairs = [pair for pair in self._pairs(ranks) if of_type in (None, pair.type)]
+        if ordering == "attr":
+            self.require_attribution()
+            pairs.sort(key=lambda pair: -pair.attribution["score"] if pair.attribution else math.inf)
+        return pairs
+
+    def by_keys(self, keys: Sequence[CandidateKey]) -> list[Pair]:
+        up_layer, up, down_layer, down = self._keys()
+        ranks = []
+        for key in dict.fromkeys(keys):
+            rows = np.flatnonzero(up == key[1])
+            rows = rows[(up_layer[rows] == key[0]) & (down_layer[rows] == key[2]) & (down[rows] == key[3])]
+            if not len(rows):
+                raise Refusal(
+                    f"{list(key)} is not a pair that survived FDR in run {self.record.id}. A key is [up_layer, "
+                    "up, down_layer, down]; get_discovery_results with `involving` lists a unit's pairs."
+                )
+            ranks.append(rows[0])
+        return self._pairs(np.array(ranks))
+
+    def describe(self, pair: Pair) -> Candidate:
+        standing, earned = pair.standing, pair.standing.earned_by(Rung.VALIDATED)
+        return Candidate(
+            up=self.capture.describe(pair.edge.up),
+            down=self.capture.describe(pair.edge.down),
+            type=pair.type,
+            stats=Stats.model_validate({**pair.row, "lift": math.exp(pair.row["pmi"])}),
+            replicated_heldout=pair.row["replicated_heldout"],
+            attribution=AttributionView.model_validate(pair.attribution) if pair.attribution else None,
+            validation=latest_validation(standing),
+            rung=standing.rung,
+            rung_language=standing.rung.language,
+            rung_manifest_id=earned.source_id if earned else None,
+            tested_and_failed=standing.tested_and_failed,
+        )
+
+
+def latest_validation(standing: Standing) -> ValidationView | None:
+    attempts = standing.at(Rung.VALIDATED)
+    if not attempts:
+        return None
+    latest = attempts[-1]
+    return ValidationView(
+        verdict=standing.verdict(latest.passed),
+        passed=latest.passed,
+        effect_size=latest.details["effect_size"],
+        direct_share=latest.details["direct_share"],
+        manifest_id=latest.source_id,
+        attempts=len(attempts),
+        passes=sum(attempt.passed for attempt in attempts),
+    )

@@ -1,0 +1,46 @@
+"""Checks on requests for discovery and attribution."""
+
+from mistudio_mcp.capture.listing import usable_capture
+from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.discovery.pairs import Pair, RunView
+from mistudio_mcp.discovery.schemas import EdgeType, Ordering, RunAttribution, RunDiscovery
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.store.records import DiscoveryRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
+    capture = CaptureView(workspace, usable_capture(workspace, arguments.capture_run_id, arguments.force))
+    if len(capture.layers) < 2:
+        raise Refusal("Edges join two layers, and this capture has one. Call start_circuit_capture with more.")
+    if arguments.positions == "attention":
+        raise Refusal('This version mines same-position edges only. Use positions="same".')
+    if arguments.granularity == "cluster":
+        raise Refusal('This version mines single features only. Use granularity="feature".')
+    for seed in arguments.seed_refs or []:
+        capture.resolve(seed.layer, seed.feature_idx)
+    return Admission([capture.record.id])
+
+
+def usable_run(workspace: Workspace, run_id: str, force: bool) -> RunView:
+    """A run whose edges can be put to the model. One that was mined with `force` keeps that choice."""
+    record = workspace.catalog.get(DiscoveryRecord, run_id)
+    usable_capture(workspace, record.capture_run_id, force or bool(record.report["stale_override"]))
+    return RunView(workspace, record)
+
+
+def top_pairs(run: RunView, ordering: Ordering, of_type: EdgeType | None, k: int) -> list[Pair]:
+    pairs = run.select(ordering, of_type)
+    if not pairs:
+        raise Refusal(
+            f"Run {run.record.id} has no candidates{f' of type {of_type}' if of_type else ''}. "
+            "Its report shows where pairs dropped out; capture more text, or mine with other settings."
+        )
+    return pairs[:k]
+
+
+def admit_attribution(workspace: Workspace, arguments: RunAttribution) -> Admission:
+    run = usable_run(workspace, arguments.run_id, arguments.force)
+    top_pairs(run, "coact", arguments.edge_type, arguments.k)
+    return Admission([run.record.id])

@@ -1,0 +1,56 @@
+"""Reading discovery runs."""
+
+from mistudio_mcp.discovery.pairs import RunView
+from mistudio_mcp.discovery.schemas import DiscoveryResults, GetDiscoveryResults, Report, RunSummary
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.schema import call
+from mistudio_mcp.store.records import DiscoveryRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> DiscoveryResults:
+    if arguments.run_id is None:
+        return _list_runs(workspace, arguments)
+    run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
+    unit = arguments.involving
+    involving = run.capture.resolve(unit.layer, unit.feature_idx) if unit else None
+    pairs = run.select(arguments.ordering, arguments.edge_type, involving)
+    shown, page = arguments.fit(map(run.describe, pairs[arguments.span]), len(pairs))
+    if not arguments.include_candidates:
+        shown, page = [], {"total": len(pairs)}
+    return DiscoveryResults(
+        run_id=run.record.id,
+        capture_run_id=run.record.capture_run_id,
+        report=Report.model_validate(run.record.report),
+        candidates=shown,
+        next=next_step(run.record),
+        **page,
+    )
+
+
+def next_step(run: DiscoveryRecord) -> str:
+    if not run.n_candidates:
+        return "No pair survived. Capture more text, or lower s_min."
+    if not run.last_attribution_task:
+        return call("run_attribution_pass", run_id=run.id)
+    if not run.report["validation"]:
+        return call("validate_circuit_edges", run_id=run.id, ordering="both")
+    return call("list_validation_manifests", discovery_run_id=run.id)
+
+
+def _list_runs(workspace: Workspace, arguments: GetDiscoveryResults) -> DiscoveryResults:
+    if arguments.involving or arguments.edge_type:
+        raise Refusal("`involving` and `edge_type` need a `run_id`. Call get_discovery_results() for the ids.")
+    runs = workspace.catalog.find(DiscoveryRecord)
+    summaries = (
+        RunSummary(
+            run_id=run.id,
+            has_attribution=bool(run.last_attribution_task),
+            has_validation=bool(run.report["validation"]),
+            **run.model_dump(include={"capture_run_id", "created_at", "arguments", "n_candidates"}),
+        )
+        for run in runs[arguments.span]
+    )
+    shown, page = arguments.fit(summaries, len(runs))
+    advice = "get_discovery_results with a run_id." if runs else "run_circuit_discovery makes one."
+    return DiscoveryResults(runs=shown, next=advice, **page)

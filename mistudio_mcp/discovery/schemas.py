@@ -1,0 +1,312 @@
+"""Arguments and results of discovery and attribution."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mistudio_mcp.capture.units import UnitRef, UnitView
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed
+
+EdgeType = Literal["computed", "persistence", "attention_mediated"]
+Ordering = Literal["coact", "attr"]
+CandidateKey = tuple[Index, Index, Index, Index]
+CandidateKeys = Annotated[list[CandidateKey], Field(min_length=1, max_length=200)]
+
+
+class RunDiscovery(Arguments):
+    capture_run_id: Id
+    """A completed capture with two or more layers."""
+    granularity: Literal["feature", "cluster"] | None = None
+    """Default: feature."""
+    mode: Literal["open", "seeded"] = "open"
+    """open: every pair. seeded: the upstream and downstream partners of `seed_refs`."""
+    seed_refs: list[UnitRef] | None = Field(default=None, max_length=200)
+    """The units to start from in seeded mode."""
+    positions: Literal["same", "attention"] = "same"
+    """same: both units fire on one token."""
+    s_min: int = Field(default=20, ge=1, lt=2**31)
+    """The fewest co-firings for a pair to be ranked. They must also lie in 5 documents."""
+    fdr_q: float = Field(default=0.05, gt=0, lt=1)
+    """The false discovery rate, over all eligible pairs."""
+    null_shuffles: int = Field(default=100, ge=2, le=2000)
+    """Real shifts that audit the analytic null."""
+    max_candidates: int = Field(default=2000, ge=1, le=20_000)
+    """The length of the shortlist. All surviving pairs are kept."""
+    force: bool = False
+    """Mine a stale capture."""
+
+    @model_validator(mode="after")
+    def _seeds_go_with_seeded_mode(self) -> Self:
+        if bool(self.seed_refs) != (self.mode == "seeded"):
+            raise ValueError('mode="seeded" and `seed_refs` go together: give both or neither')
+        return self
+
+
+class NullSummary(Model):
+    method: str
+    """How chance co-firing is modelled."""
+    null_shuffles: int
+    """Real shifts per audited pair."""
+    audited_pairs: int
+    """A random sample of the supported pairs. With none, the next three are null."""
+    mean_ratio: Number | None
+    """Mean of the real shifts over the analytic mean. 1 is agreement."""
+    variance_ratio: Number | None
+    """The same for the variance."""
+    false_positive_rate: Number | None
+    """The share of real shifts with an analytic p of at most 0.05. It should be about 0.05 or less."""
+
+
+class Fdr(Model):
+    method: str
+    """The correction."""
+    q: float
+    """The level."""
+    n_tests: int
+    """Every eligible pair."""
+    p_threshold: Number | None
+    """The largest p-value that survived; null if none did."""
+    n_exact: int
+    """Survivors with an exact p-value. The rest have a negative binomial one."""
+    n_dropped_by_exact_p: int
+    """Pairs that survived only until p-values were made exact."""
+
+
+class Rate(Model):
+    tested: int
+    """Pairs tested on the held-out documents."""
+    replicated: int
+    """Those with p < 0.01 there, and co-firings in 2 or more documents."""
+    rate: Number | None
+    """Null if none was tested."""
+
+
+class Replication(Rate):
+    shortlist: Rate
+    """The same for the shortlist alone."""
+
+
+class StageCounts(Model):
+    pairs_considered: int
+    """Pairs whose units each fire at least s_min times."""
+    post_support: int
+    """Pairs that fire together often enough."""
+    post_fdr: int
+    """Pairs that survived the correction."""
+    candidates: int
+    """The shortlist."""
+
+
+class Caps(Model):
+    max_candidates: int
+    """The cap on the shortlist."""
+    candidates_truncated: bool
+    """Whether it was hit."""
+    beyond_shortlist: int
+    """Survivors that only `involving` and `candidate_keys` reach."""
+    units: list[Json]
+    """Per layer: all units, and those that fire at least s_min times. No other unit cap applies."""
+    duplicate_windows_ignored: int
+    """Repeats of a window, which are counted once."""
+
+
+class UncoveredSeed(UnitView):
+    reason: str
+    """Why it has no partner."""
+
+
+class Survival(Model):
+    k: int
+    """Edges chosen."""
+    tested: int
+    """Those that could be tested."""
+    passed: int
+    """Those that passed."""
+    rate: Number | None
+    """passed / tested; null if none was tested."""
+    manifest_id: str
+    """The record of those tests."""
+
+
+class ValidationSummary(Model):
+    by_ordering: dict[str, Survival]
+    """Under coact, attr, or selected for candidate_keys."""
+    uplift: Number | None
+    """The attr rate minus the coact rate, at equal k and settings."""
+    uplift_interval: tuple[Number, Number] | None
+    """Newcombe's 95% interval. It ignores that the orderings can share edges, so it errs wide."""
+    uplift_reason: str | None
+    """Why there is no uplift."""
+    settings: Json
+    """What the compared tests have in common."""
+
+
+class Report(Model):
+    null_summary: NullSummary
+    """The null and its audit."""
+    fdr: Fdr
+    """The correction for multiple tests."""
+    replication: Replication
+    """Of all pairs that survived FDR."""
+    counts_by_stage: StageCounts
+    """Pairs left after each step."""
+    caps: Caps
+    """All that was left out."""
+    uncovered_seeds: list[UncoveredSeed]
+    """Seeds without a partner (the first 40)."""
+    n_uncovered_seeds: int
+    """How many there are."""
+    lag0_disclosure: str
+    """What this mode cannot see."""
+    stale_override: str | None
+    """Why the capture was stale, if `force` was needed."""
+    validation: ValidationSummary | None = None
+    """The latest validation of this run."""
+
+
+class Stats(Model):
+    pmi: Number
+    """ln(lift)."""
+    lift: Number
+    """Co-firings over those expected from the two rates."""
+    support: int
+    """Co-firings in the discovery partition."""
+    p_value: Number
+    """Under the shift null, floored at 1e-300."""
+    q_value: Number
+    """After Benjamini-Hochberg."""
+    token_adjusted_pmi: Number
+    """PMI given the token. Near 0, sharing a token explains the pair."""
+
+
+class AttributionView(Model):
+    score: Number
+    """The gradient's estimate of the effect size."""
+    sign_consistency: Number
+    """The share of prompts with a positive score."""
+    control_threshold: Number | None
+    """What control directions score; null with too few of them."""
+    supported: bool
+    """Whether the score is positive, consistent and above the controls."""
+    reason: str | None
+    """Why not."""
+
+
+class ValidationView(Model):
+    verdict: str
+    """`validated`, `passed, but earns no rung`, or `tested, did not validate`."""
+    passed: bool
+    """Under that call's thresholds."""
+    effect_size: Number
+    """The mean drop of the downstream unit, over its scale."""
+    direct_share: Number | None
+    """The part of the drop that the skip connection carries; null without a clear drop."""
+    manifest_id: str
+    """The record of the test."""
+    attempts: int
+    """All tests of this edge. get_validation_manifest shows their history."""
+    passes: int
+    """Those that passed."""
+
+
+class Candidate(Model):
+    up: UnitView
+    """The unit on the lower layer."""
+    down: UnitView
+    """The unit on the higher layer."""
+    type: EdgeType
+    """persistence: the skip connection explains half or more. Estimated until the edge is validated."""
+    stats: Stats
+    """From the discovery partition."""
+    replicated_heldout: bool
+    """Whether the association holds on the held-out documents."""
+    attribution: AttributionView | None
+    """The latest attribution, if any."""
+    validation: ValidationView | None
+    """The latest test, if any."""
+    rung: int
+    """On the evidence ladder."""
+    rung_language: str
+    """The strongest wording that the evidence allows."""
+    rung_manifest_id: str | None
+    """The manifest that earned rung 2."""
+    tested_and_failed: list[int]
+    """[2] if a validation has ever failed."""
+
+
+class DiscoveryResult(Result):
+    run_id: str
+    """Pass this to run_attribution_pass and validate_circuit_edges."""
+    report: Report
+    """How far the candidates can be trusted."""
+    candidates: list[Candidate]
+    """The first few, by PMI."""
+    total: int
+    """The length of the shortlist."""
+
+
+class GetDiscoveryResults(Paging):
+    run_id: Id | None = None
+    """Without it, the runs are listed."""
+    include_candidates: bool = True
+    """false: the report alone."""
+    ordering: Ordering = "coact"
+    """coact: by PMI. attr: by attribution score, with unscored pairs last."""
+    edge_type: EdgeType | None = None
+    """Only candidates of this type."""
+    involving: UnitRef | None = None
+    """Only pairs with this unit, from all that survived FDR."""
+
+
+class RunSummary(Model):
+    run_id: str
+    """The run."""
+    capture_run_id: str
+    """What it mined."""
+    created_at: str
+    """UTC."""
+    arguments: Json
+    """Of run_circuit_discovery."""
+    n_candidates: int
+    """The length of its shortlist."""
+    has_attribution: bool
+    """Whether ordering="attr" is available."""
+    has_validation: bool
+    """Whether validate_circuit_edges has run on it."""
+
+
+class DiscoveryResults(Page):
+    runs: list[RunSummary] | None = None
+    """Newest first. Only without a run_id."""
+    run_id: str | None = None
+    """The run shown."""
+    capture_run_id: str | None = None
+    """What it mined."""
+    report: Report | None = None
+    """How far the candidates can be trusted."""
+    candidates: list[Candidate] | None = None
+    """With the evidence on each, from whichever run it came."""
+
+
+class RunAttribution(Arguments):
+    run_id: Id
+    """From run_circuit_discovery."""
+    k: int = Field(default=500, ge=1, le=20_000)
+    """Candidates to score, from the top of the shortlist."""
+    prompt_limit: int = Field(default=8, ge=1, le=64)
+    """Prompts per candidate. Rung 1 needs at least 3."""
+    edge_type: EdgeType | None = None
+    """Only candidates of this type."""
+    seed: Seed = 0
+    """For the prompts and the controls."""
+    force: bool = False
+    """Use a stale capture's SAEs as they were."""
+
+
+class AttributionResult(Result):
+    run_id: str
+    """The run that now has both orderings."""
+    n_scored: int
+    """Candidates scored."""
+    n_supported: int
+    """Those whose score is positive, consistent and above the controls."""

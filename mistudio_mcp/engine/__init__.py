@@ -1,0 +1,1 @@
+"""All that touches a model: passes, SAE arithmetic and interventions."""

@@ -1,0 +1,46 @@
+"""Choosing the device and judging what fits on it."""
+
+import psutil
+import torch
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import describe_failure
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise Refusal(
+            f"MISTUDIO_DEVICE={name!r} cannot be used ({describe_failure(error)}). "
+            "The operator can restart the server with `auto`."
+        ) from error
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + reusable
+    return int(psutil.virtual_memory().available)
+
+
+def require_memory(device: torch.device, needed: float, what: str, advice: str) -> None:
+    free = free_memory(device)
+    if needed > free:
+        raise Refusal(
+            f"{what} needs about {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} GiB are free. {advice}"
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has its own type for this; MPS and the CPU allocator raise RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in ("out of memory", "can't allocate memory", "not enough memory")
+    )
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).empty_cache()

@@ -1,0 +1,34 @@
+"""An intervention: a site, some positions and an edit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Intervention:
+    layer: int
+    """The edit is made to this block's output."""
+    positions: Sequence[int]
+    edit: Literal["subtract", "add", "replace"]
+    vectors: Tensor
+    """In model units: one row a position, or one for all."""
+
+    def edited(self, values: Tensor) -> Tensor:
+        """What becomes of `values`, the residuals at this intervention's positions."""
+        if self.edit == "replace":
+            return self.vectors.expand_as(values).to(values.dtype)
+        return (values + self.vectors if self.edit == "add" else values - self.vectors).to(values.dtype)
+
+
+def apply_interventions(residual: Tensor, layer: int, rows: Sequence[Sequence[Intervention]]) -> Tensor:
+    """A copy of a batch of residuals, each row with its own interventions at `layer`."""
+    residual = residual.clone()
+    for row, interventions in enumerate(rows):
+        for intervention in interventions:
+            if intervention.layer == layer:
+                positions = list(intervention.positions)
+                residual[row, positions] = intervention.edited(residual[row, positions])
+    return residual

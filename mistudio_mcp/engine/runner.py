@@ -1,0 +1,214 @@
+"""The one runner of clean passes, interventions and gradients.
+
+It starts from cached residuals at the first edited block, stops at the last block read, drops
+the tokens after the last position read, and halves its batches when the device runs out of memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mistudio_mcp.engine.devices import is_out_of_memory, release_cached_memory
+from mistudio_mcp.engine.interventions import Intervention, apply_interventions
+from mistudio_mcp.engine.model import Hook, LanguageModel
+from mistudio_mcp.errors import Refusal
+
+BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
+
+T = TypeVar("T")
+Tokens = Sequence[int] | NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A clean pass over some of the sequences given, padded on the right."""
+
+    indices: list[int]
+    tokens: Tensor
+    lengths: list[int]
+    residuals: dict[int, Tensor]
+    attention: dict[int, Tensor]
+
+    def unpadded(self) -> Tensor:
+        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        return positions < positions.new_tensor(self.lengths)[:, None]
+
+
+@dataclass(frozen=True)
+class CleanRun:
+    tokens: Tensor
+    residuals: dict[int, Tensor]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Variants of one prompt, each a set of interventions, all read at one site."""
+
+    clean: CleanRun
+    """Holds the residual at the lowest edited layer."""
+    variants: Sequence[Sequence[Intervention]]
+    read_layer: int
+    read_positions: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Reading:
+    clean: Tensor
+    """[positions, d_model], computed in the same batch shape as the variants, since shape moves floats."""
+    edited: Tensor
+    """[variants, positions, d_model]"""
+
+
+@dataclass(frozen=True)
+class GradientRequest:
+    clean: CleanRun
+    positions: Sequence[int]
+    """Where the gradient is taken and the objective is read."""
+
+
+class Runner:
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self.batch_tokens = BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cpu"])
+
+    def scan(
+        self,
+        sequences: Sequence[Tokens],
+        layers: Sequence[int],
+        reduce: Callable[[Batch], T],
+        attention_layers: Sequence[int] = (),
+    ) -> Iterator[T]:
+        """Clean passes in batches of similar length, each boiled down by `reduce`."""
+
+        @torch.no_grad()
+        def run(indices: list[int]) -> T:
+            rows = [torch.tensor(np.asarray(sequences[index]), dtype=torch.long) for index in indices]
+            tokens = pad_sequence(rows, batch_first=True).to(self.model.device)
+            batch = Batch(indices, tokens, [len(row) for row in rows], {}, {})
+            self.model.run(
+                tokens,
+                max([*layers, *attention_layers]),
+                {layer: partial(batch.residuals.__setitem__, layer) for layer in layers},
+                {layer: partial(batch.attention.__setitem__, layer) for layer in attention_layers},
+            )
+            return reduce(batch)
+
+        return self._in_batches([len(sequence) for sequence in sequences], run)
+
+    def ordinary_residuals(self, batch: Batch) -> dict[int, Tensor]:
+        """One row for each token that is neither padding nor special."""
+        keep = batch.unpadded() & ~self.model.is_special(batch.tokens)
+        return {layer: residual[keep].float() for layer, residual in batch.residuals.items()}
+
+    def clean_runs(self, sequences: Sequence[Tokens], layers: Sequence[int]) -> list[CleanRun]:
+        def split(batch: Batch) -> dict[int, CleanRun]:
+            return {
+                index: CleanRun(batch.tokens[row, :n], {at: batch.residuals[at][row, :n] for at in layers})
+                for row, (index, n) in enumerate(zip(batch.indices, batch.lengths, strict=True))
+            }
+
+        return _in_order(self.scan(sequences, layers, split))
+
+    @torch.no_grad()
+    def read(self, trials: Sequence[Trial]) -> list[Reading]:
+        return [self._read(trial) for trial in trials]
+
+    def _read(self, trial: Trial) -> Reading:
+        rows = [(), *trial.variants]
+        length = 1 + max([*trial.read_positions, *(p for row in rows for i in row for p in i.positions)])
+        while True:
+            n_batches = math.ceil(len(rows) / max(1, self.batch_tokens // length))
+            size = math.ceil(len(rows) / n_batches)
+            padded = [*rows, *[()] * (size * n_batches - len(rows))]
+            try:
+                parts = [self._read_rows(trial, padded[n * size :][:size], length) for n in range(n_batches)]
+            except (RuntimeError, MemoryError) as error:
+                self._halve_batches(error, size, length)
+            else:
+                values = torch.cat(parts)
+                return Reading(values[0], values[1 : len(rows)])
+
+    def _read_rows(self, trial: Trial, rows: Sequence[Sequence[Intervention]], length: int) -> Tensor:
+        edited_layers = {intervention.layer for variant in trial.variants for intervention in variant}
+        start = min(edited_layers)
+        seen: list[Tensor] = []
+
+        def visit(layer: int, residual: Tensor) -> Tensor:
+            residual = apply_interventions(residual, layer, rows)
+            if layer == trial.read_layer:
+                seen.append(residual[:, list(trial.read_positions)])
+            return residual
+
+        hooks: dict[int, Hook] = {at: partial(visit, at) for at in {*edited_layers, trial.read_layer}}
+        tokens = trial.clean.tokens[:length].expand(len(rows), -1)
+        resume = start, trial.clean.residuals[start][:length].expand(len(rows), -1, -1)
+        self.model.run(tokens, trial.read_layer, hooks, resume=resume)
+        return seen[0]
+
+    def gradients(
+        self,
+        requests: Sequence[GradientRequest],
+        layer: int,
+        read_layer: int,
+        objective: Callable[[Sequence[int], Sequence[Tensor]], Tensor],
+    ) -> list[Tensor]:
+        """For each request, the gradient with respect to the residual at `layer`: [positions, d_model].
+
+        `objective` gets the indices of some requests and their residuals at `read_layer`, and returns the
+        sum of their objectives. Rows of a batch don't interact, so one backward pass serves them all.
+        """
+        lengths = [1 + max(request.positions) for request in requests]
+
+        @torch.enable_grad()
+        def run(indices: list[int]) -> dict[int, Tensor]:
+            cleans = [(requests[index].clean, lengths[index]) for index in indices]
+            tokens = pad_sequence([clean.tokens[:n] for clean, n in cleans], batch_first=True)
+            start = pad_sequence([clean.residuals[layer][:n] for clean, n in cleans], batch_first=True)
+            seen: list[Tensor] = []
+            self.model.run(tokens, read_layer, {read_layer: seen.append}, resume=(layer, start.requires_grad_()))
+            counts = [len(requests[index].positions) for index in indices]
+            rows = [row for row, count in enumerate(counts) for _ in range(count)]
+            positions = [position for index in indices for position in requests[index].positions]
+            total = objective(indices, seen[0][rows, positions].split(counts))
+            (gradient,) = torch.autograd.grad(total, start)
+            return dict(zip(indices, gradient[rows, positions].float().split(counts), strict=True))
+
+        return _in_order(self._in_batches(lengths, run))
+
+    def _in_batches(self, lengths: Sequence[int], run: Callable[[list[int]], T]) -> Iterator[T]:
+        waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        done = 0
+        while done < len(waiting):
+            length = lengths[waiting[done]]
+            indices = waiting[done : done + max(1, self.batch_tokens // length)]
+            try:
+                result = run(indices)
+            except (RuntimeError, MemoryError) as error:
+                self._halve_batches(error, len(indices), length)
+            else:
+                done += len(indices)
+                yield result
+
+    def _halve_batches(self, error: Exception, n_rows: int, length: int) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if n_rows == 1:
+            raise Refusal(
+                f"One sequence of {length} tokens does not fit in the memory of {self.model.device}. "
+                'Capture with a lower max_tokens, or register the model with dtype="bfloat16".'
+            ) from error
+        self.batch_tokens = n_rows * length // 2
+        release_cached_memory(self.model.device)
+
+
+def _in_order(parts: Iterator[dict[int, T]]) -> list[T]:
+    merged = {index: value for part in parts for index, value in part.items()}
+    return [merged[index] for index in range(len(merged))]

@@ -1,0 +1,113 @@
+"""The SAE adapter. It alone knows about normalisation and centring: callers deal in raw residuals."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from sae_lens import SAE
+from torch import Tensor
+from torch.nn.functional import embedding_bag, normalize
+
+ARCHITECTURES = ("standard", "gated", "jumprelu", "topk")
+NORMALIZATIONS = ("none", "layer_norm", "constant_norm_rescale")
+OUTLIER_FACTOR = 5.0
+"""A token whose norm is above this many times the layer's median is an outlier, which no SAE models."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The non-zero activations of some tokens, by token and then by feature, and what they leave out."""
+
+    token: Tensor
+    feature: Tensor
+    value: Tensor
+    error: Tensor
+
+
+@contextmanager
+def without_loading_advice() -> Iterator[None]:
+    """sae-lens warns that such an SAE needs a processed model. The adapter centres the input instead."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r"\s*This SAE has non-empty model_from_pretrained_kwargs")
+        yield
+
+
+class SaeAdapter:
+    """Takes residuals of shape [..., d_model] and computes in float32."""
+
+    def __init__(self, sae: Any, centered: bool) -> None:
+        self.sae = sae.eval().requires_grad_(False)
+        self.centered = centered
+        self.n_features: int = sae.cfg.d_sae
+        self._normalization: str = sae.cfg.normalize_activations
+        self._rescaled = bool(getattr(sae.cfg, "rescale_acts_by_decoder_norm", False))
+        self.decoder: Tensor = sae.W_dec / sae.get_W_dec_norm()[:, None] if self._rescaled else sae.W_dec.data
+        """What one unit of each feature adds to the SAE's output, before normalisation is undone."""
+
+    @classmethod
+    def load(cls, folder: Path, centered: bool, device: torch.device) -> "SaeAdapter":
+        with without_loading_advice():
+            return cls(SAE.load_from_disk(folder, device=str(device), dtype="float32"), centered)
+
+    def view(self, residual: Tensor) -> Tensor:
+        """The residual as the SAE saw it in training."""
+        residual = residual.float()
+        return residual - residual.mean(-1, keepdim=True) if self.centered else residual
+
+    def activations(self, residual: Tensor) -> Tensor:
+        activations: Tensor = self.sae.encode(self.view(residual))
+        return activations
+
+    def unit_activation(self, residual: Tensor, features: Sequence[int]) -> Tensor:
+        """The value of a unit: the maximum over its features."""
+        return self.activations(residual)[..., list(features)].amax(-1)
+
+    def scale(self, residual: Tensor) -> Tensor:
+        """Per token, the factor that takes the decoder's output back to model units."""
+        seen = self.view(residual)
+        if self._normalization == "layer_norm":
+            return seen.std(-1)
+        if self._normalization == "constant_norm_rescale":
+            norm: Tensor = seen.norm(dim=-1)
+            return torch.where(norm == 0, 1.0, norm / seen.shape[-1] ** 0.5)
+        return torch.ones_like(seen[..., 0])
+
+    def contribution(self, residual: Tensor, features: Sequence[int], keep: Sequence[float] | None = None) -> Tensor:
+        """What `features` add to the residual in model units, beyond the activations in `keep`."""
+        activations = self.activations(residual)[..., list(features)]
+        if keep is not None:
+            activations = activations - activations.new_tensor(keep)
+        return activations @ self.decoder[list(features)] * self.scale(residual)[..., None]
+
+    def matched_vectors(self, contribution: Tensor, controls: Sequence[int]) -> Tensor:
+        """[1 + controls, tokens, d_model]: the contribution, then each control's direction at its norm."""
+        directions = normalize(self.decoder[list(controls)], dim=-1)
+        return torch.cat([contribution[None], directions[:, None] * contribution.norm(dim=-1, keepdim=True)])
+
+    def encode(self, residual: Tensor) -> Encoding:
+        """For residuals of shape [tokens, d_model]. Decodes from the active features alone."""
+        activations = self.activations(residual)
+        token, feature = activations.nonzero(as_tuple=True)
+        value = activations[token, feature]
+        offsets = torch.searchsorted(token.contiguous(), torch.arange(len(residual), device=token.device))
+        decoded = embedding_bag(feature, self.decoder, offsets, mode="sum", per_sample_weights=value)
+        seen = self.view(residual)
+        error = seen - (decoded + self.sae.b_dec) * self.scale(residual)[:, None]
+        if self._normalization == "layer_norm":
+            error = error - seen.mean(-1, keepdim=True)
+        return Encoding(token, feature, value, error)
+
+    def encoder(self) -> Tensor:
+        """Per feature, the slope of its activation while it is active, for a scale of 1."""
+        slopes: Tensor = self.sae.W_enc.T
+        if self.sae.cfg.architecture() == "gated":
+            slopes = slopes * self.sae.r_mag.exp()[:, None]
+        if self._rescaled:
+            slopes = slopes * self.sae.get_W_dec_norm()[:, None]
+        if self.centered or self._normalization == "layer_norm":
+            slopes = slopes - slopes.mean(-1, keepdim=True)
+        return slopes

@@ -1,0 +1,128 @@
+"""The in-process executor. One worker thread owns the device, since hooks are model-wide state."""
+
+import logging
+import queue
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from mistudio_mcp.errors import Cancelled, Refusal
+from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.jobs.job import Admission, Job
+from mistudio_mcp.jobs.lease import DeviceLease
+from mistudio_mcp.jobs.tasks import Task, Tasks
+from mistudio_mcp.schema import abridged
+from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.records import new_id
+from mistudio_mcp.store.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mistudio_mcp.engine.residents import Residents
+
+Work = Callable[[Job], BaseModel]
+
+logger = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(self, workspace: Workspace, device: str = "auto") -> None:
+        self.workspace = workspace
+        self.tasks = Tasks(workspace)
+        self.device_name = device
+        """As configured, and as resolved once a job has used it."""
+        self._owner = new_id("server")
+        self._alive = self.tasks.owner_lock(self._owner)
+        self._alive.acquire()
+        self._device: tuple[Residents, DeviceLease] | None = None
+        self._closed = threading.Event()
+        self._queue: queue.SimpleQueue[tuple[str, Work] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._start_thread(self._work)
+
+    def _start_thread(self, target: Callable[[], None]) -> None:
+        thread = threading.Thread(target=target, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def submit(
+        self, tool: str, arguments: BaseModel, admission: Admission, work: Work, reuse_result: bool = True
+    ) -> Task:
+        """Queues `work`, unless the same call on the same inputs already has a task."""
+        call_key = digest(tool, arguments.model_dump(mode="json"), admission.inputs)
+        catalog = self.workspace.catalog
+        with catalog.transaction():
+            if task := self.tasks.same_call(call_key, reuse_result):
+                return task
+            if gone := [needed for needed in admission.needs if not catalog.kind_of(needed)]:
+                raise Refusal(f"{gone[0]} was just deleted. Call list_assets() to see what remains.")
+            task = self.tasks.add(tool, abridged(arguments), call_key, self._owner, admission.needs)
+        self._queue.put((task.id, work))
+        return task
+
+    def close(self, timeout: float = 10) -> bool:
+        """Interrupts this server's jobs. Returns whether its threads stopped in time."""
+        self.tasks.interrupt_all_of(self._owner)
+        self._closed.set()
+        self._queue.put(None)
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        shutil.rmtree(self.workspace.scratch(self._owner), ignore_errors=True)
+        self._alive.release()
+        Path(self._alive.lock_file).unlink(missing_ok=True)
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _work(self) -> None:
+        while item := self._queue.get():
+            task_id, work = item
+            try:
+                self._run(task_id, work)
+            except Cancelled:
+                pass
+            except Refusal as refusal:
+                self._fail(task_id, str(refusal))
+            except Exception as error:
+                logger.exception("Task %s failed", task_id)
+                self._fail(task_id, f"Unexpected failure; the server's log has more. {describe_failure(error)}")
+
+    def _run(self, task_id: str, work: Work) -> None:
+        if not self.tasks.update(task_id, status="running", message="Loading libraries."):
+            return
+        with ExitStack() as cleanup:
+            job = Job(self.workspace, task_id, self._owner, cleanup, self._claim_device)
+            with job.closing:
+                result = work(job).model_dump(mode="json")
+                job.seal()
+                self.tasks.end(task_id, "completed", progress=1.0, result=result, outputs=job.outputs)
+
+    def _fail(self, task_id: str, error: str) -> None:
+        """Keeps trying: on a full disk the task would otherwise stay `running` for good."""
+        while True:
+            try:
+                self.tasks.end(task_id, "failed", error=error)
+                return
+            except sqlite3.OperationalError:
+                logger.exception("Could not record the failure of %s", task_id)
+                if self._closed.wait(5):
+                    return
+
+    def _claim_device(self, job: Job) -> "Residents":
+        if self._device is None:
+            from mistudio_mcp.engine.residents import Residents
+
+            residents = Residents(self.device_name)
+            self.device_name = str(residents.device)
+            self._device = residents, DeviceLease(self.workspace.locks, self.device_name, residents.unload)
+            self._start_thread(partial(self._device[1].watch, self._closed))
+        residents, lease = self._device
+        lease.begin_job(lambda: job.progress(0, "Waiting for another server's job to free the device."))
+        job.cleanup.callback(lease.end_job)
+        return residents

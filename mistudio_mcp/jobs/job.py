@@ -1,0 +1,116 @@
+"""The handle through which running work reports progress, gets the device and stores its result."""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mistudio_mcp.errors import Cancelled
+from mistudio_mcp.jobs.tasks import Tasks
+from mistudio_mcp.store.records import Record
+from mistudio_mcp.store.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mistudio_mcp.engine.residents import Residents
+
+REPORT_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What a request that passed its checks depends on."""
+
+    needs: list[str] = field(default_factory=list)
+    """Records that may not be deleted while the job is queued or running."""
+    inputs: object = None
+    """Whatever beside the arguments would change the result, as JSON."""
+
+
+class Job:
+    def __init__(
+        self,
+        workspace: Workspace,
+        task_id: str,
+        owner: str,
+        cleanup: ExitStack,
+        claim_device: Callable[["Job"], "Residents"],
+    ) -> None:
+        self.workspace = workspace
+        self.catalog = workspace.catalog
+        self.task_id = task_id
+        self.outputs: list[str] = []
+        self.cleanup = cleanup
+        """Unwound after the task has ended."""
+        self.closing = ExitStack()
+        """Holds the last transaction, in which the task is also marked as completed."""
+        self._owner = owner
+        self._claim_device = claim_device
+        self._tasks = Tasks(workspace)
+        self._fraction = 0.0
+        self._message = ""
+        self._reported_at = 0.0
+
+    @cached_property
+    def device(self) -> "Residents":
+        """The device and what is loaded on it. The first use waits for other servers' jobs."""
+        return self._claim_device(self)
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A folder on the home's disk that is removed when the job ends, or after a kill."""
+        folder = self.workspace.scratch(self._owner) / self.task_id
+        folder.mkdir(parents=True)
+        self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def staging(self, record_id: str) -> Path:
+        """Where a new record's files are written until `keep` moves them into place."""
+        folder = self.scratch / record_id
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def progress(self, fraction: float, message: str) -> None:
+        """Reports progress, and raises Cancelled if the job is no longer wanted."""
+        self._fraction = min(1.0, max(self._fraction, fraction))
+        if message != self._message or time.monotonic() - self._reported_at > REPORT_SECONDS:
+            self._message, self._reported_at = message, time.monotonic()
+            self._report()
+
+    def phase(self, start: float, end: float, message: str) -> Callable[[float], None]:
+        """Begins a part of the job, and returns a function that takes progress within that part."""
+        self.progress(start, message)
+        return lambda fraction: self.progress(start + (end - start) * fraction, message)
+
+    def seal(self) -> None:
+        """Opens the last transaction: what is written from here on is stored together with the job's
+        completion, or not at all. Other writers wait meanwhile, so little may follow."""
+        if not self.catalog.db.conn.in_transaction:
+            self.closing.enter_context(self.catalog.transaction())
+            self._report()
+
+    def keep(self, record: Record) -> None:
+        """Seals the job and stores `record`, with its staged files, as one of its results."""
+        self.seal()
+        self.catalog.put(record)
+        self.outputs.append(record.id)
+        staged = self.scratch / record.id
+        if staged.exists():
+            target = self.workspace.folder(record)
+            target.parent.mkdir(exist_ok=True)
+            shutil.rmtree(target, ignore_errors=True)
+            staged.rename(target)
+
+    def publish_unfinished(self, record: Record) -> None:
+        """Stores a record that this job goes on filling, and guards it from deletion meanwhile."""
+        with self.catalog.transaction():
+            if not self._tasks.update(self.task_id, outputs=[record.id]):
+                raise Cancelled
+            self.catalog.put(record)
+
+    def _report(self) -> None:
+        if not self._tasks.update(self.task_id, progress=self._fraction, message=self._message):
+            raise Cancelled

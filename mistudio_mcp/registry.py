@@ -1,0 +1,54 @@
+"""Which function runs each kind of job and manifest. They are imported when first needed, so that the
+server lists its tools and checks arguments without loading torch."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import BaseModel
+
+from mistudio_mcp.jobs.executor import Executor
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.jobs.tasks import Task
+from mistudio_mcp.validation import reproduction
+from mistudio_mcp.validation.schemas import Reproduce, Reproduction
+
+
+@dataclass(frozen=True)
+class JobKind:
+    admit: str
+    """Checks the request before it is queued. Imports no torch."""
+    run: str
+    reuse_result: bool = True
+    """Whether a repeated call gets the finished task."""
+
+
+JOBS = {
+    "register_model": JobKind("assets.models:admit", "assets.models:register"),
+    "register_sae": JobKind("assets.saes:admit", "assets.sae_import:register"),
+    "register_dataset": JobKind("assets.datasets:admit", "assets.datasets:register"),
+    "train_sae": JobKind("assets.training:admit", "assets.trainer:train"),
+    "start_circuit_capture": JobKind("capture.request:admit", "capture.run:capture"),
+    "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.run:discover"),
+    "run_attribution_pass": JobKind("discovery.request:admit_attribution", "discovery.attribution:attribute"),
+    "validate_circuit_edges": JobKind("validation.request:admit", "validation.edges:validate"),
+    "reproduce_validation": JobKind("validation.reproduction:admit", "registry:reproduce", reuse_result=False),
+}
+
+RERUNS = {"edge_validation": "validation.edges:rerun"}
+
+
+def _function(name: str) -> Any:
+    return resolve_name(f"mistudio_mcp.{name}")
+
+
+def submit(executor: Executor, tool: str, arguments: BaseModel) -> Task:
+    kind = JOBS[tool]
+    admission = _function(kind.admit)(executor.workspace, arguments)
+    return executor.submit(
+        tool, arguments, admission, lambda job: _function(kind.run)(job, arguments), kind.reuse_result
+    )
+
+
+def reproduce(job: Job, arguments: Reproduce) -> Reproduction:
+    return reproduction.reproduce(job, arguments, lambda kind: _function(RERUNS[kind]))

@@ -1,0 +1,1 @@
+"""MCP and nothing else: the app, its transports and the tool definitions."""

@@ -1,0 +1,91 @@
+"""The MCP server. It uses the SDK's low-level class, since the high-level one drops unknown arguments."""
+
+import logging
+from collections.abc import Set
+from functools import cache
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+
+from mistudio_mcp import __version__
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.jobs.executor import Executor
+from mistudio_mcp.server.howto import pages
+from mistudio_mcp.server.tool import Call
+from mistudio_mcp.server.tools import TOOLS
+from mistudio_mcp.settings import Category
+
+INSTRUCTIONS = (
+    "Circuit research on a language model with sparse autoencoders. Call mistudio_howto first. Long work "
+    "runs as jobs: follow `next` until the status is completed. Report each edge in its rung_language and "
+    "no more strongly: only validate_circuit_edges earns causal wording."
+)
+HOWTO_URI = "mistudio://howto/"
+
+Context = ServerRequestContext[Any]
+
+logger = logging.getLogger(__name__)
+
+
+def create_server(executor: Executor, categories: Set[Category]) -> Server[Any]:
+    tools = {tool.name: tool for tool in TOOLS if tool.categories & {"core", *categories}}
+
+    @cache
+    def listing() -> list[types.Tool]:
+        return [tool.listing() for tool in tools.values()]
+
+    async def list_tools(_context: Context, _params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=listing())
+
+    async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        async def report_progress(progress: float, message: str) -> None:
+            await context.session.report_progress(progress, 1.0, message)
+
+        try:
+            if (tool := tools.get(params.name)) is None:
+                raise Refusal(f"There is no tool {params.name[:100]!r}. The tools are: {', '.join(tools)}.")
+            result = await tool.handler(Call(executor, report_progress), tool.parse(params.arguments or {}))
+        except Refusal as refusal:
+            return _error(str(refusal))
+        except Exception as error:
+            logger.exception("%s failed", params.name)
+            return _error(f"{params.name} failed; the server's log has more. {describe_failure(error)}")
+        return types.CallToolResult(
+            content=[types.TextContent(text=result.model_dump_json())],
+            structured_content=result.model_dump(mode="json"),
+        )
+
+    return Server(
+        "mistudio-mcp",
+        version=__version__,
+        instructions=INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        on_list_resources=_list_resources,
+        on_read_resource=_read_resource,
+    )
+
+
+def _error(message: str) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True)
+
+
+async def _list_resources(_context: Context, _params: object) -> types.ListResourcesResult:
+    return types.ListResourcesResult(
+        resources=[
+            types.Resource(
+                uri=HOWTO_URI + topic, name=topic, title=text.partition("\n")[0].lstrip("# "), mime_type="text/markdown"
+            )
+            for topic, text in pages().items()
+        ]
+    )
+
+
+async def _read_resource(_context: Context, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
+    text = pages().get(params.uri.removeprefix(HOWTO_URI))
+    if text is None:
+        raise MCPError(types.INVALID_PARAMS, f"There is no resource {params.uri}.")
+    contents = types.TextResourceContents(uri=params.uri, text=text, mime_type="text/markdown")
+    return types.ReadResourceResult(contents=[contents])

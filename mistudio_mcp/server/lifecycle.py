@@ -1,0 +1,27 @@
+"""Starting and stopping the executor around a transport."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from mcp.server import Server
+
+from mistudio_mcp.jobs.executor import Executor
+from mistudio_mcp.server.app import create_server
+from mistudio_mcp.settings import Settings
+from mistudio_mcp.store.workspace import Workspace
+
+SHUTDOWN_SECONDS = 1.0
+
+
+@contextmanager
+def running_server(settings: Settings, transport: Literal["stdio", "http"]) -> Iterator[Server[Any]]:
+    os.environ.setdefault("TQDM_DISABLE", "1")  # Libraries' progress bars would flood the client's log.
+    executor = Executor(Workspace(settings.home, settings.readable_folders(transport)), settings.device)
+    try:
+        yield create_server(executor, settings.categories)
+    finally:
+        if not executor.close(SHUTDOWN_SECONDS):
+            # Finalising the interpreter under a thread that is inside torch can abort or hang.
+            os._exit(0)

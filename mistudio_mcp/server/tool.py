@@ -1,0 +1,125 @@
+"""What a tool is: its schema, its hints and its handler, together."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio.to_thread
+from mcp import types
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails, to_json
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.executor import Executor
+from mistudio_mcp.schema import Json
+from mistudio_mcp.settings import Category
+from mistudio_mcp.store.workspace import Workspace
+
+A = TypeVar("A", bound=BaseModel)
+
+CORE: frozenset[Category] = frozenset({"core"})
+CIRCUITS: frozenset[Category] = frozenset({"circuits"})
+EITHER: frozenset[Category] = frozenset({"circuits", "genetics"})
+
+
+def hints(
+    read_only: bool = False, destructive: bool = False, idempotent: bool = True, network: bool = False
+) -> types.ToolAnnotations:
+    return types.ToolAnnotations(
+        read_only_hint=read_only, destructive_hint=destructive, idempotent_hint=idempotent, open_world_hint=network
+    )
+
+
+READS = hints(read_only=True)
+ADDS = hints()
+
+
+@dataclass(frozen=True)
+class Call:
+    executor: Executor
+    report_progress: Callable[[float, str], Awaitable[None]]
+
+
+Handler = Callable[[Call, Any], Awaitable[BaseModel]]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    title: str
+    description: str
+    arguments: type[BaseModel]
+    result: type[BaseModel]
+    handler: Handler
+    hints: types.ToolAnnotations
+    categories: frozenset[Category]
+
+    def listing(self) -> types.Tool:
+        return types.Tool(
+            name=self.name,
+            title=self.title,
+            description=self.description,
+            input_schema=self.input_schema(),
+            output_schema=self.result.model_json_schema(mode="serialization"),
+            annotations=self.hints.model_copy(update={"title": self.title}),
+        )
+
+    def input_schema(self) -> Json:
+        schema = self.arguments.model_json_schema()
+        plain: Json = _plain(schema, schema.pop("$defs", {}))
+        return plain
+
+    def parse(self, arguments: Json) -> BaseModel:
+        """Strictly, so that `true` and `"NaN"` are no numbers. A null stands for the default."""
+        fields = self.arguments.model_fields
+        given = {name: value for name, value in arguments.items() if value is not None or name not in fields}
+        try:
+            return self.arguments.model_validate_json(to_json(given), strict=True)
+        except ValidationError as error:
+            problems = " ".join(map(self._explain, error.errors()[:8]))
+            raise Refusal(f"Invalid call of {self.name}. {problems}") from error
+
+    def _explain(self, problem: ErrorDetails) -> str:
+        fields, location = self.arguments.model_fields, problem["loc"]
+        place = ".".join(map(str, location))[:100]
+        if problem["type"] == "extra_forbidden" and len(location) == 1:
+            return f"Unknown argument `{place}`; the arguments are {', '.join(fields)}."
+        message = problem["msg"].removeprefix("Value error, ")
+        if not location:
+            return f"Please {message}."
+        return f"`{place}`: {message}. ({fields[str(location[0])].description})"
+
+
+def in_thread(function: Callable[[Workspace, A], BaseModel]) -> Handler:
+    """A handler for a stage function that answers at once."""
+
+    async def handler(call: Call, arguments: A) -> BaseModel:
+        return await anyio.to_thread.run_sync(function, call.executor.workspace, arguments)
+
+    return handler
+
+
+def _plain(node: Any, definitions: Json) -> Any:
+    """A schema without references, titles or null branches. Some clients send as a string whatever has no
+    plain `type`, and every character here is paid for in each conversation."""
+    if isinstance(node, list):
+        return [_plain(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = dict(node)
+    if "$ref" in node:
+        return _plain(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
+    branches = [branch for branch in node.get("anyOf", []) if branch != {"type": "null"}]
+    if len(branches) == 1:
+        del node["anyOf"]
+        return _plain(branches[0] | node, definitions)
+    if "prefixItems" in node:
+        node["items"] = {"anyOf": list({to_json(item): item for item in node.pop("prefixItems")}.values())}
+    plain = {
+        key: _plain(value, definitions)
+        for key, value in node.items()
+        if key not in ("title", "properties", "pattern") and value is not None
+    }
+    if "properties" in node:
+        plain["properties"] = {name: _plain(value, definitions) for name, value in node["properties"].items()}
+    return plain

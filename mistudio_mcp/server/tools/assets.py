@@ -1,0 +1,72 @@
+from anyio.to_thread import run_sync
+
+from mistudio_mcp.assets import inventory, schemas
+from mistudio_mcp.server.tool import CORE, READS, Call, Tool, hints, in_thread
+from mistudio_mcp.server.waiting import job_tool
+
+
+async def list_assets(call: Call, arguments: schemas.ListAssets) -> schemas.Assets:
+    return await run_sync(inventory.list_assets, call.executor.workspace, arguments, call.executor.device_name)
+
+
+TOOLS = [
+    job_tool(
+        "register_model",
+        "Register a model",
+        "Load a decoder-only language model from the Hugging Face hub or a folder, and get its model_id. A job.",
+        schemas.RegisterModel,
+        schemas.RegisteredModel,
+        CORE,
+        hints(network=True),
+    ),
+    job_tool(
+        "register_sae",
+        "Register an SAE",
+        "Register a residual-stream sparse autoencoder (standard, gated, JumpReLU or TopK) for a model. "
+        "Layer L always means the output of block L, so blocks.8.hook_resid_pre is layer 7. A job.",
+        schemas.RegisterSae,
+        schemas.RegisteredSae,
+        CORE,
+        hints(network=True),
+    ),
+    job_tool(
+        "train_sae",
+        "Train SAEs",
+        "Train and register one TopK SAE for each of some layers, for a model that has no published SAEs. "
+        "Reports their quality on unseen text. A job that takes minutes.",
+        schemas.TrainSae,
+        schemas.TrainedSaes,
+        CORE,
+    ),
+    job_tool(
+        "register_dataset",
+        "Register a corpus",
+        "Register text to capture or train on: a file, a folder, a hub dataset, or `texts` given inline. "
+        "Files must lie in a folder that the server may read. Check the preview. A job.",
+        schemas.RegisterDataset,
+        schemas.RegisteredDataset,
+        CORE,
+        hints(network=True),
+    ),
+    Tool(
+        "list_assets",
+        "List assets",
+        "List the registered models, SAEs and datasets with their ids, or the SAEs published for a model.",
+        schemas.ListAssets,
+        schemas.Assets,
+        list_assets,
+        READS,
+        CORE,
+    ),
+    Tool(
+        "delete_asset",
+        "Delete an asset",
+        "Delete a model, SAE, dataset, capture or discovery run from the home. Refused while something "
+        "needs it. Source files, manifests and the evidence on edges stay.",
+        schemas.DeleteAsset,
+        schemas.Deleted,
+        in_thread(inventory.delete_asset),
+        hints(destructive=True),
+        CORE,
+    ),
+]

@@ -1,0 +1,36 @@
+from mistudio_mcp.discovery import results, schemas
+from mistudio_mcp.server.tool import CIRCUITS, READS, Tool, in_thread
+from mistudio_mcp.server.waiting import job_tool
+
+TOOLS = [
+    job_tool(
+        "run_circuit_discovery",
+        "Discover candidate edges",
+        "Mine a capture for pairs of features on different layers that fire together beyond chance: every "
+        "pair, or the partners of seeds. Candidates are associations (rung 0) on the same token (lag 0); "
+        "edges between tokens are not seen. Read the report before the candidates. A job.",
+        schemas.RunDiscovery,
+        schemas.DiscoveryResult,
+        CIRCUITS,
+    ),
+    Tool(
+        "get_discovery_results",
+        "Read a discovery run",
+        "Read a run's report and page through its same-token (lag 0) candidates, each with all its evidence. "
+        "Describe a candidate only in its rung_language. Without a run_id, list the runs.",
+        schemas.GetDiscoveryResults,
+        schemas.DiscoveryResults,
+        in_thread(results.get_results),
+        READS,
+        CIRCUITS,
+    ),
+    job_tool(
+        "run_attribution_pass",
+        "Rank by attribution",
+        "Score a run's top candidates by gradient, against control directions. This adds the attr ordering "
+        "and can earn rung 1, suggested (attribution-supported). It is an estimate, not an intervention. A job.",
+        schemas.RunAttribution,
+        schemas.AttributionResult,
+        CIRCUITS,
+    ),
+]

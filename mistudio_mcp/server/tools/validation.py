@@ -1,0 +1,47 @@
+from mistudio_mcp.evidence import Rung
+from mistudio_mcp.server.tool import CIRCUITS, EITHER, READS, Tool, hints, in_thread
+from mistudio_mcp.server.waiting import job_tool
+from mistudio_mcp.validation import manifests, schemas
+
+TOOLS = [
+    job_tool(
+        "validate_circuit_edges",
+        "Validate edges",
+        "Test same-token (lag 0) edges by intervention: suppress the upstream feature, and compare the drop "
+        "of the downstream one with that from unrelated directions. This alone earns rung 2, "
+        f"{Rung.VALIDATED.language}. Every attempt is kept, and most must pass. A job.",
+        schemas.ValidateEdges,
+        schemas.ValidationResult,
+        CIRCUITS,
+    ),
+    Tool(
+        "get_validation_manifest",
+        "Read a manifest",
+        "Read the record of a measurement: its configuration, provenance, per-edge figures and prompts.",
+        schemas.GetManifest,
+        schemas.Manifest,
+        in_thread(manifests.get_manifest),
+        READS,
+        EITHER,
+    ),
+    Tool(
+        "list_validation_manifests",
+        "List manifests",
+        "List the records of past measurements, with their headline figures.",
+        schemas.ListManifests,
+        schemas.Manifests,
+        in_thread(manifests.list_manifests),
+        READS,
+        EITHER,
+    ),
+    job_tool(
+        "reproduce_validation",
+        "Reproduce a manifest",
+        "Run a manifest's measurements again and report whether they agree. It needs the model and SAEs but "
+        "not the capture, and changes no rung. A job.",
+        schemas.Reproduce,
+        schemas.Reproduction,
+        EITHER,
+        hints(idempotent=False),
+    ),
+]

@@ -1,0 +1,88 @@
+"""Jobs as a client sees them: start one, wait a while with progress, and return its state."""
+
+import time
+from typing import Any, Generic, TypeVar
+
+import anyio
+from anyio.to_thread import run_sync
+from mcp import types
+from pydantic import BaseModel, Field, create_model
+
+from mistudio_mcp import registry
+from mistudio_mcp.jobs.tasks import Status, Task
+from mistudio_mcp.schema import Arguments, Json, Number, Result, call
+from mistudio_mcp.server.tool import ADDS, Call, Tool
+from mistudio_mcp.settings import Category
+
+POLL_SECONDS = (0.02, 0.25)
+
+R = TypeVar("R")
+
+
+class Waiting(Arguments):
+    wait_seconds: float = Field(default=20, ge=0, le=45)
+    """How long to wait for the job. If it is not done by then, follow it with get_task_status."""
+
+
+class TaskView(Result, Generic[R]):
+    task_id: str
+    """Pass this to get_task_status or cancel_task."""
+    tool: str
+    """The tool that started it."""
+    arguments: Json
+    """Its arguments. A bulky list is shown by its length."""
+    status: Status
+    """interrupted: its server stopped."""
+    progress: Number
+    """From 0 to 1."""
+    message: str
+    """What it is doing."""
+    result: R | None
+    """Null until completed."""
+    error: str | None
+    """Why it failed, and what to do."""
+    created_at: str
+    """UTC."""
+    finished_at: str | None
+    """UTC."""
+
+
+def view(task: Task) -> TaskView[Json]:
+    if task.active:
+        advice = call("get_task_status", task_id=task.id)
+    elif task.status in ("interrupted", "cancelled"):
+        advice = f"To go on, repeat {call(task.tool, **task.arguments)}"
+    else:
+        advice = (task.result or {}).get("next")
+    return TaskView[Json](task_id=task.id, next=advice, **task.model_dump())
+
+
+async def wait_for(context: Call, task: Task, seconds: float) -> Task:
+    deadline, pause, reported = time.monotonic() + seconds, POLL_SECONDS[0], -1.0
+    while task.active and (left := deadline - time.monotonic()) > 0:
+        if task.progress > reported:  # The protocol wants each notification to show an increase.
+            await context.report_progress(reported := task.progress, task.message)
+        await anyio.sleep(min(pause, left))
+        pause = min(1.5 * pause, POLL_SECONDS[1])
+        task = await run_sync(context.executor.tasks.get, task.id)
+    return task
+
+
+def job_tool(
+    name: str,
+    title: str,
+    description: str,
+    arguments: type[Arguments],
+    result: type[BaseModel],
+    categories: frozenset[Category],
+    hints: types.ToolAnnotations = ADDS,
+) -> Tool:
+    async def handler(context: Call, given: Any) -> BaseModel:
+        deadline = time.monotonic() + given.wait_seconds
+        request = arguments.model_construct(**{field: getattr(given, field) for field in arguments.model_fields})
+        task = await run_sync(registry.submit, context.executor, name, request)
+        return view(await wait_for(context, task, deadline - time.monotonic()))
+
+    with_wait = create_model(arguments.__name__, __base__=(Waiting, arguments))
+    generic: Any = TaskView
+    return Tool(name, title, description, with_wait, generic[result], handler, hints, categories)

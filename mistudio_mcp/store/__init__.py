@@ -1,0 +1,1 @@
+"""The SQLite catalog, the Parquet stores and the manifests."""

@@ -1,0 +1,99 @@
+"""The SQLite catalog, shared by every thread and every server on one home."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
+from sqlite_utils import Database
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.store.migrations import migrations
+from mistudio_mcp.store.records import Record
+
+BUSY_SECONDS = 30
+
+R = TypeVar("R", bound=Record)
+
+
+class Catalog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._local = threading.local()
+        with FileLock(path.with_suffix(".lock")):
+            self.db.enable_wal()
+            self._refuse_newer_schema()
+            migrations.apply(self.db)
+
+    def _refuse_newer_schema(self) -> None:
+        known = len(migrations.pending(Database(memory=True)))
+        if len(migrations.applied(self.db)) > known:
+            raise Refusal(f"{self._path} was written by a newer mistudio-mcp. Upgrade to open it.")
+
+    @property
+    def db(self) -> Database:
+        """This thread's connection."""
+        if not hasattr(self._local, "db"):
+            self._local.db = Database(sqlite3.connect(self._path, timeout=BUSY_SECONDS))
+            self._local.db.execute("PRAGMA foreign_keys = ON")
+        db: Database = self._local.db
+        return db
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Takes the write lock at once. Under `atomic` alone, a write after a read fails if
+        another connection wrote in between, without waiting."""
+        db = self.db
+        if db.conn.in_transaction:
+            with db.atomic():
+                yield
+            return
+        db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            db.conn.commit()
+        except BaseException:
+            db.conn.rollback()
+            raise
+
+    def put(self, record: Record) -> None:
+        with self.transaction():
+            self.db.execute(
+                "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET body = excluded.body",
+                [record.id, record.kind, record.model_dump_json()],
+            )
+            self.db.execute("DELETE FROM dependencies WHERE dependant = ?", [record.id])
+            for needed in set(record.needs()):
+                self.db.execute("INSERT INTO dependencies VALUES (?, ?)", [record.id, needed])
+
+    def get(self, record_type: type[R], record_id: str) -> R:
+        row = self.db.execute("SELECT kind, body FROM records WHERE id = ?", [record_id]).fetchone()
+        if row is None or row[0] != record_type.kind:
+            aside = f" (that is the id of a {row[0]})" if row else ""
+            raise Refusal(
+                f"There is no {record_type.kind} {record_id!r}{aside}. Call {record_type.lookup} for the ids."
+            )
+        return record_type.model_validate_json(row[1])
+
+    def find(self, record_type: type[R], **equal: str | bool | None) -> list[R]:
+        """Records whose named fields have these values, newest first."""
+        conditions = "".join(f" AND json_extract(body, '$.{field}') IS ?" for field in equal)
+        rows = self.db.execute(
+            f"SELECT body FROM records WHERE kind = ?{conditions} ORDER BY rowid DESC",
+            [record_type.kind, *equal.values()],
+        )
+        return [record_type.model_validate_json(body) for (body,) in rows.fetchall()]
+
+    def kind_of(self, record_id: str) -> str | None:
+        row = self.db.execute("SELECT kind FROM records WHERE id = ?", [record_id]).fetchone()
+        return row[0] if row else None
+
+    def dependants(self, record_id: str) -> list[str]:
+        rows = self.db.execute("SELECT dependant FROM dependencies WHERE needed = ?", [record_id])
+        return [dependant for (dependant,) in rows.fetchall()]
+
+    def remove(self, record_id: str) -> None:
+        self.db.execute("DELETE FROM records WHERE id = ?", [record_id])

@@ -1,0 +1,172 @@
+"""A capture's Parquet store. docs/formats.md describes its files."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.schema import Json
+from mistudio_mcp.store.files import atomically, digest
+
+FORMAT_VERSION = 1
+COUNTED, SPECIAL, OUTLIER = 0, 1, 2
+"""A token's `status`. Only counted tokens have events and enter statistics."""
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The token sequences of a capture, in the order of their documents."""
+
+    document: Array
+    heldout: Array
+    duplicate: Array
+    """True where an earlier window has the same tokens."""
+    starts: Array
+    """Window w is `token_ids[starts[w]:starts[w + 1]]`."""
+    token_ids: Array
+
+    def __len__(self) -> int:
+        return len(self.document)
+
+    def tokens(self, window: int) -> Array:
+        return self.token_ids[self.starts[window] : self.starts[window + 1]]
+
+    def fingerprint(self, window: int) -> str:
+        """Names a window's text in any capture."""
+        return digest(self.tokens(window).tolist())[:10]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What was recorded on some consecutive windows."""
+
+    tokens: Columns
+    events: dict[int, Columns]
+    attention: Columns | None
+    sums: Json
+    """Per layer, the sums from which the reconstruction quality is computed."""
+
+    def encoded_bytes(self) -> int:
+        """The size on disk that grows with the number of tokens."""
+        tables = [self.tokens, *self.events.values(), *([self.attention] if self.attention else [])]
+        return sum(_encode(pa.table(t)).size - _encode(pa.table(t).slice(0, 1)).size for t in tables)
+
+
+def _encode(table: pa.Table, metadata: Json | None = None) -> pa.Buffer:
+    notes = {"mistudio": json.dumps({"format_version": FORMAT_VERSION, **(metadata or {})})}
+    sink = pa.BufferOutputStream()
+    # Without dictionaries the size is proportional to the rows, so that a probe predicts it.
+    pq.write_table(
+        table.replace_schema_metadata(notes),
+        sink,
+        compression="zstd",
+        use_dictionary=False,
+        use_byte_stream_split=[field.name for field in table.schema if field.type in _SPLIT_TYPES],
+        write_page_checksum=True,
+    )
+    return sink.getvalue()
+
+
+_SPLIT_TYPES = (pa.float32(), pa.int32())
+
+
+class EventStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _part(self, table: str, shard: int) -> Path:
+        return self.folder / table / f"part-{shard:05d}.parquet"
+
+    def _features_file(self, layer: int) -> Path:
+        return self.folder / "features" / f"layer-{layer}.parquet"
+
+    def _write(self, path: Path, columns: Mapping[str, Any], metadata: Json | None = None) -> None:
+        with atomically(path) as partial:
+            partial.write_bytes(_encode(pa.table(columns), metadata))
+
+    def _read(self, path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                return file.read(columns)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise Refusal(
+                f"The capture file {path} is missing or damaged. Remove the capture with delete_asset and "
+                "call start_circuit_capture again."
+            ) from error
+
+    def _read_columns(self, path: Path, columns: Sequence[str]) -> Columns:
+        table = self._read(path, columns)
+        return {name: table[name].to_numpy() for name in columns}
+
+    def write_windows(self, windows: Windows) -> None:
+        columns = {
+            "window": np.arange(len(windows), dtype=np.int32),
+            "document": windows.document,
+            "heldout": windows.heldout,
+            "duplicate": windows.duplicate,
+            "token_ids": pa.LargeListArray.from_arrays(windows.starts, windows.token_ids),
+        }
+        self._write(self.folder / "windows.parquet", columns)
+
+    @cached_property
+    def windows(self) -> Windows:
+        table = self._read(self.folder / "windows.parquet")
+        ids = table["token_ids"].combine_chunks()
+        document, heldout, duplicate = (table[n].to_numpy() for n in ("document", "heldout", "duplicate"))
+        return Windows(document, heldout, duplicate, ids.offsets.to_numpy(), ids.values.to_numpy())
+
+    def write_shard(self, index: int, shard: Shard) -> None:
+        for layer, events in shard.events.items():
+            self._write(self._part(f"events/layer={layer}", index), events)
+        if shard.attention is not None:
+            self._write(self._part("attention", index), shard.attention)
+        # Last, so that its presence marks the shard as whole.
+        self._write(self._part("tokens", index), shard.tokens, {"sums": shard.sums})
+
+    def has_shard(self, index: int) -> bool:
+        return self._part("tokens", index).exists()
+
+    def shard_sums(self, index: int) -> Json:
+        notes = self._read(self._part("tokens", index), []).schema.metadata[b"mistudio"]
+        sums: Json = json.loads(notes)["sums"]
+        return sums
+
+    def token_status(self, n_shards: int) -> Array:
+        parts = (self._read_columns(self._part("tokens", index), ["status"]) for index in range(n_shards))
+        return np.concatenate([part["status"] for part in parts])
+
+    def events(self, layer: int, n_shards: int, columns: Sequence[str]) -> Iterator[tuple[Array, Columns]]:
+        """Per shard, each event's index into `windows.token_ids`, ascending, and the named columns."""
+        for index in range(n_shards):
+            path = self._part(f"events/layer={layer}", index)
+            events = self._read_columns(path, ["window", "position", *columns])
+            yield self.windows.starts[events["window"]] + events["position"], events
+
+    def write_features(self, layer: int, columns: Mapping[str, Any]) -> None:
+        self._write(self._features_file(layer), columns)
+
+    def features(self, layer: int) -> pa.Table:
+        """One row a feature: `events`, `sum`, `sum_of_squares`, `max` and `top_tokens`."""
+        return self._read(self._features_file(layer))
+
+    def write_description(self, text: str) -> None:
+        with atomically(self.folder / "capture.json") as partial:
+            partial.write_text(text, encoding="utf-8")
+
+    def remove_partial_files(self) -> None:
+        for path in self.folder.rglob(".*.partial"):
+            path.unlink()
+
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*.parquet"))

@@ -1,0 +1,83 @@
+"""Fingerprints of files, and writes that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mistudio_mcp.errors import Refusal
+
+DISK_RESERVE = 256 * 2**20
+
+Signature = tuple[int, int, int]
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def signature(path: Path) -> Signature:
+    """Changes whenever the file is written, and costs no read."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def content_hash(path: Path) -> str:
+    return _content_hash(path, signature(path))
+
+
+@lru_cache(maxsize=1024)
+def _content_hash(path: Path, _signature: Signature) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Stamp(BaseModel):
+    """A file of some folder as it was when it was registered."""
+
+    name: str
+    sha256: str
+    signature: Signature
+
+
+def stamp(paths: Iterable[Path]) -> list[Stamp]:
+    return [Stamp(name=p.name, sha256=content_hash(p), signature=signature(p)) for p in sorted(paths)]
+
+
+def changed_file(folder: Path, stamps: Iterable[Stamp]) -> str | None:
+    """The name of the first stamped file that is gone or has other contents."""
+    for known in stamps:
+        path = folder / known.name
+        if not path.is_file() or (signature(path) != known.signature and content_hash(path) != known.sha256):
+            return known.name
+    return None
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a name to write to, which readers of the folder ignore, then renames it to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def require_disk_space(folder: Path, needed: float, advice: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed + DISK_RESERVE > free:
+        raise Refusal(
+            f"This needs about {needed / 2**20:,.0f} MiB of disk and a reserve of {DISK_RESERVE >> 20} MiB, "
+            f"but {free >> 20:,} MiB are free. {advice}, or free space with delete_asset."
+        )

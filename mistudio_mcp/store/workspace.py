@@ -1,0 +1,67 @@
+"""A home with its catalog, and the folders outside it that may be read."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.store.catalog import Catalog
+from mistudio_mcp.store.records import Record
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class Workspace:
+    def __init__(self, home: Path, readable: Sequence[Path] = ()) -> None:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.home = home.resolve()
+        self.locks = self.home / "locks"
+        self.inbox = self.home / "inbox"
+        self.locks.mkdir(exist_ok=True)
+        self.inbox.mkdir(exist_ok=True)
+        self.readable = list(dict.fromkeys(folder.resolve() for folder in [*readable, self.inbox]))
+        self.catalog = Catalog(self.home / "catalog.sqlite")
+
+    def folder(self, record: Record) -> Path:
+        return self.folder_of(record.kind, record.id)
+
+    def folder_of(self, kind: str, record_id: str) -> Path:
+        return self.home / f"{kind}s" / record_id
+
+    def scratch(self, owner: str) -> Path:
+        return self.home / "scratch" / owner
+
+    def confine(self, path: Path) -> Path:
+        """`path` with its links resolved, provided that it lies in a readable folder and is not hidden."""
+        resolved = path.resolve()
+        below = [resolved.relative_to(folder) for folder in self.readable if resolved.is_relative_to(folder)]
+        if not below:
+            raise Refusal(
+                f"{path} leads outside the folders that this server may read "
+                f"({', '.join(map(str, self.readable))}). Copy it into {self.inbox}, or have the "
+                "operator add its folder to MISTUDIO_ALLOW_DIRS."
+            )
+        if all(any(part.startswith(".") for part in relative.parts) for relative in below):
+            raise Refusal(f"{path} is hidden or in a hidden folder. Copy it into {self.inbox} to use it.")
+        return resolved
+
+    def locate(self, source: str) -> Path | None:
+        """The readable file or folder that `source` names, or None if it can only be a hub id."""
+        path = Path(source).expanduser() if source.startswith(("~/", "~\\")) else Path(source)
+        if path.is_absolute():
+            if self.confine(path).exists():
+                return path.resolve()
+        else:
+            for folder in self.readable:
+                if (folder / path).exists():
+                    return self.confine(folder / path)
+            # Hub clients prefer a local path of the same name, which would get round the confinement.
+            if path.exists():
+                return self.confine(path)
+            if _HUB_ID.fullmatch(source):
+                return None
+        raise self.not_found(source)
+
+    def not_found(self, source: str) -> Refusal:
+        folders = ", ".join(map(str, self.readable))
+        return Refusal(f"There is no file or folder {source!r}. Relative paths are looked up in: {folders}.")

@@ -1,0 +1,1 @@
+"""Testing edges by intervention, and reproducing those tests."""

@@ -1,0 +1,139 @@
+"""One edge's test: its design, its verdict and its rows in the manifest."""
+
+from dataclasses import asdict, dataclass
+
+from mistudio_mcp import evidence
+from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.discovery.pairs import Edge, edge_type
+from mistudio_mcp.discovery.sampling import EdgeSampler, edge_rng
+from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung, Standing
+from mistudio_mcp.schema import Json
+from mistudio_mcp.store.files import digest
+from mistudio_mcp.validation.schemas import EdgeResult, ValidateEdges
+from mistudio_mcp.validation.suppression import Design, PromptDesign
+from mistudio_mcp.validation.verdict import Effect, Measurements, summarize
+
+SHOWN_HISTORY = 20
+
+
+@dataclass
+class Experiment:
+    edge: Edge
+    skip_share: float
+    arguments: ValidateEdges
+    design: Design
+    prompts: list[PromptDesign]
+    cofire_rate: float | None
+    measured: Measurements | None = None
+
+    @classmethod
+    def plan(
+        cls, sampler: EdgeSampler, edge: Edge, skip_share: float, standing: Standing, arguments: ValidateEdges
+    ) -> "Experiment":
+        settings = (arguments.seed, arguments.prompts_per_edge, arguments.null_samples, arguments.baseline)
+        rng, windows = edge_rng(edge, "validation", *settings), sampler.windows
+        spent = {text for attempt in standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
+        fresh: list[PromptDesign] = []
+        reused: list[PromptDesign] = []
+        for prompt in sorted(sampler.prompts(edge, rng), key=lambda prompt: not prompt.heldout):
+            was_used = windows.fingerprint(prompt.window) in spent
+            (reused if was_used else fresh).append(
+                PromptDesign(
+                    document=windows.document[prompt.window].item(),
+                    heldout=prompt.heldout,
+                    used_by_attribution=was_used,
+                    tokens=windows.tokens(prompt.window).tolist(),
+                    positions=prompt.positions,
+                )
+            )
+            if len(fresh) == arguments.prompts_per_edge:
+                break
+        # Otherwise the attribution pass would make a rare edge untestable.
+        prompts = fresh + reused[: max(0, MIN_PROMPTS - len(fresh))]
+        means = sampler.corpus_means(edge.up)
+        design = Design(
+            up_layer=edge.up.layer,
+            up_features=list(edge.up.features),
+            down_layer=edge.down.layer,
+            down_features=list(edge.down.features),
+            kept_activations=means if arguments.baseline == "mean" else [0.0] * len(means),
+            null_features=sampler.controls(edge, arguments.null_samples, rng),
+            scale=sampler.scale(edge.down),
+        )
+        return cls(edge, skip_share, arguments, design, prompts, sampler.cofire_rate(edge))
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the edge cannot be tested."""
+        if len(self.prompts) < MIN_PROMPTS:
+            return f"the two fire together in {len(self.prompts)} documents, and {MIN_PROMPTS} are needed"
+        if len(self.design.null_features) < MIN_NULL_SAMPLES:
+            return f"the null needs {MIN_NULL_SAMPLES} unrelated features, and has {len(self.design.null_features)}"
+        return None
+
+    @property
+    def effect(self) -> Effect | None:
+        return summarize(self.measured, self.design.scale) if self.measured else None
+
+    @property
+    def passed(self) -> bool | None:
+        effect = self.effect
+        return effect.shortfall(self.arguments.sign_frac, self.arguments.min_effect) is None if effect else None
+
+    @property
+    def _strict(self) -> bool:
+        return evidence.at_least_as_strict_as_defaults(self.arguments.sign_frac, self.arguments.min_effect)
+
+    def attempt(self, manifest_id: str) -> Attempt | None:
+        if (effect := self.effect) is None:
+            return None
+        texts = sorted((prompt.tokens, prompt.positions) for prompt in self.prompts)
+        draw = digest(texts, self.design.null_features, self.arguments.baseline)
+        details = {"effect_size": effect.effect_size, "direct_share": effect.direct_share}
+        return Attempt(
+            Rung.VALIDATED, manifest_id, draw, bool(self.passed), effect.meets_defaults, self._strict, details
+        )
+
+    def _reason(self, standing: Standing) -> str:
+        if (effect := self.effect) is None:
+            return f"{evidence.NOT_TESTABLE}: {self.obstacle}"
+        why = effect.shortfall(self.arguments.sign_frac, self.arguments.min_effect)
+        verdict = standing.verdict(passed=why is None)
+        if verdict == evidence.PASSED_WITHOUT_RUNG:
+            why = "most attempts must pass" if self._strict else "the thresholds are looser than the defaults"
+        return f"{verdict}: {why}" if why else verdict
+
+    def result(self, capture: CaptureView, standing: Standing) -> EdgeResult:
+        effect, n = self.effect, len(self.prompts)
+        return EdgeResult(
+            up=capture.describe(self.edge.up),
+            down=capture.describe(self.edge.down),
+            type=edge_type(self.skip_share, standing),
+            passed=bool(self.passed),
+            reason=self._reason(standing),
+            n_prompts=n,
+            heldout_share=sum(prompt.heldout for prompt in self.prompts) / n if n else None,
+            cofire_rate=self.cofire_rate,
+            rung=standing.rung,
+            rung_language=standing.rung.language,
+            **(asdict(effect) if effect else {}),
+        )
+
+    def manifest_row(self, result: EdgeResult, standing: Standing, orderings: list[str]) -> Json:
+        effect, history = self.effect, standing.at(Rung.VALIDATED)[-SHOWN_HISTORY:]
+        return {
+            **result.model_dump(mode="json"),
+            **(asdict(effect) if effect else {}),
+            "orderings": orderings,
+            "design": self.design.model_dump(),
+            "history": [{"manifest_id": attempt.source_id, "passed": attempt.passed} for attempt in history],
+        }
+
+    def prompt_rows(self, edge_number: int) -> list[Json]:
+        if self.measured is None:
+            return []
+        columns = {name: values.tolist() for name, values in asdict(self.measured).items()}
+        return [
+            {"edge": edge_number, **prompt.model_dump(), **{name: values[n] for name, values in columns.items()}}
+            for n, prompt in enumerate(self.prompts)
+        ]

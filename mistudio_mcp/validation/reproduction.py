@@ -1,0 +1,76 @@
+"""Running a manifest again, whatever its kind. It changes no evidence."""
+
+from collections.abc import Callable
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.job import Admission, Job
+from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, abridged, call, leading
+from mistudio_mcp.store.manifests import read_payload, write_manifest
+from mistudio_mcp.store.records import ManifestRecord, new_id
+from mistudio_mcp.store.workspace import Workspace
+from mistudio_mcp.validation.provenance import environment, find_assets
+from mistudio_mcp.validation.schemas import Delta, Reproduce, Reproduction
+
+KIND = "reproduction"
+TOLERANCE = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}
+
+Rerun = Callable[[Job, Json], list[Delta]]
+
+
+def _original(workspace: Workspace, manifest_id: str) -> ManifestRecord:
+    record = workspace.catalog.get(ManifestRecord, manifest_id)
+    return _original(workspace, record.summary["original_manifest_id"]) if record.manifest_kind == KIND else record
+
+
+def _nothing_to_compare(record: ManifestRecord) -> Refusal:
+    return Refusal(f"Manifest {record.id} holds no measurement, as nothing in it was testable. Test other edges.")
+
+
+def admit(workspace: Workspace, arguments: Reproduce) -> Admission:
+    record = _original(workspace, arguments.manifest_id)
+    if record.summary.get("n_tested") == 0:
+        raise _nothing_to_compare(record)
+    model, saes = find_assets(workspace.catalog, read_payload(workspace, record)["provenance"])
+    return Admission([model.id, *(sae.id for sae in saes)])
+
+
+def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun]) -> Reproduction:
+    original = _original(job.workspace, arguments.manifest_id)
+    payload = read_payload(job.workspace, original)
+    deltas = rerun_for(original.manifest_kind)(job, payload)
+    if not deltas:
+        raise _nothing_to_compare(original)
+    deltas.sort(key=lambda delta: (delta.same_verdict, -delta.delta))
+    default = TOLERANCE[payload["provenance"]["model"]["dtype"]]
+    tolerance = default if arguments.tolerance is None else arguments.tolerance
+    summary: Json = {
+        "original_manifest_id": original.id,
+        "within_tolerance": all(delta.same_verdict and delta.delta <= tolerance for delta in deltas),
+        "tolerance": tolerance,
+    }
+    manifest_id = new_id("manifest")
+    sections = {
+        "config": arguments.model_dump(),
+        "provenance": payload["provenance"] | environment(job.device.device),
+        "summary": summary,
+        "deltas": [delta.model_dump() for delta in deltas],
+    }
+    job.keep(
+        ManifestRecord(
+            id=manifest_id,
+            arguments=abridged(arguments),
+            manifest_kind=KIND,
+            sha256=write_manifest(job.staging(manifest_id), manifest_id, KIND, sections),
+            summary=summary,
+            **original.model_dump(include={"fingerprints", "discovery_run_id", "circuit_id"}),
+        )
+    )
+    shown = leading(deltas, DEFAULT_PAGE_CHARACTERS)
+    rest = call("get_validation_manifest", manifest_id=manifest_id, offset=len(shown))
+    return Reproduction(
+        manifest_id=manifest_id,
+        deltas=shown,
+        total=len(deltas),
+        next=rest if len(shown) < len(deltas) else None,
+        **summary,
+    )

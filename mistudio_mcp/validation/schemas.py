@@ -1,0 +1,203 @@
+"""Arguments and results of validation, and of the manifest tools."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from mistudio_mcp.capture.units import UnitView
+from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType, Survival
+from mistudio_mcp.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed
+
+
+class ValidateEdges(Arguments):
+    run_id: Id | None = None
+    """The discovery run whose candidates are tested."""
+    circuit_id: Id | None = None
+    """A circuit whose edges are tested, in place of a run."""
+    capture_run_id: Id | None = None
+    """With circuit_id: the capture that supplies the prompts."""
+    ordering: Literal["coact", "attr", "both"] = "coact"
+    """Take the top k by PMI, by attribution, or by each, which also gives the uplift."""
+    k: int = Field(default=20, ge=1, le=200)
+    """Edges per ordering."""
+    edge_type: EdgeType | None = None
+    """Only candidates of this type. `computed` skips features that are merely carried forward."""
+    candidate_keys: CandidateKeys | None = None
+    """Test just these [up_layer, up, down_layer, down], from all pairs that survived FDR."""
+    prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
+    """An edge with fewer than 5 prompts is not testable."""
+    null_samples: int = Field(default=20, ge=MIN_NULL_SAMPLES, le=200)
+    """Unrelated directions to compare with. With fewer than 19, p cannot reach 0.05."""
+    sign_frac: float = Field(default=DEFAULT_SIGN_FRACTION, ge=0, le=1)
+    """The share of prompts that must show a drop. Below the default, a pass earns no rung."""
+    min_effect: float = Field(default=DEFAULT_MIN_EFFECT, ge=0, le=1)
+    """The least drop, as a share of the clean activation. Below the default, a pass earns no rung."""
+    baseline: Literal["zero", "mean"] = "zero"
+    """What the upstream feature is set to: 0, or its corpus mean."""
+    seed: Seed = 0
+    """For the prompts and the null features."""
+    force: bool = False
+    """Use a stale capture's SAEs as they were."""
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (self.run_id is None) == (self.circuit_id is None):
+            raise ValueError("give either `run_id`, or `circuit_id` with `capture_run_id`")
+        if self.capture_run_id and not self.circuit_id:
+            raise ValueError("`capture_run_id` goes with `circuit_id`; a run already has its capture")
+        if self.candidate_keys and (self.edge_type or self.ordering != "coact"):
+            raise ValueError("`candidate_keys` names the edges, so leave out `ordering` and `edge_type`")
+        return self
+
+
+class EdgeResult(Model):
+    up: UnitView
+    """The unit that was suppressed."""
+    down: UnitView
+    """The unit that was read."""
+    type: EdgeType
+    """persistence when direct_share is 0.5 or more."""
+    passed: bool
+    """Under this call's thresholds. Also false where not testable, which is no failure."""
+    reason: str
+    """Begins with `validated`, `passed, but earns no rung`, `tested, did not validate` or `not testable`."""
+    effect_size: Number | None = None
+    """The mean drop of the downstream unit over its scale. Null where not testable, as are the next four."""
+    null_threshold: Number | None = None
+    """The effect size to beat, from unrelated directions of the same norm."""
+    sign_consistency: Number | None = None
+    """The share of prompts with a drop."""
+    relative_drop: Number | None = None
+    """The drop as a share of the clean activation."""
+    direct_share: Number | None = None
+    """The part of the drop that the skip connection carries; null without a clear drop."""
+    n_prompts: int
+    """Prompts used, each from another document."""
+    heldout_share: Number | None
+    """The share of them from the held-out partition."""
+    cofire_rate: Number | None
+    """How often the downstream unit fires where the upstream one does, in the whole capture."""
+    rung: int
+    """After this test, from all of the edge's history."""
+    rung_language: str
+    """The strongest wording that the evidence allows."""
+
+
+class ValidationResult(Result):
+    manifest_id: str
+    """The record from which this reproduces."""
+    survival: dict[str, Number | None]
+    """Per ordering, the share of tested edges that passed; null if none could be tested."""
+    by_ordering: dict[str, Survival]
+    """The counts behind those shares."""
+    uplift: Number | None
+    """The attr survival minus the coact survival, at equal k and settings."""
+    uplift_interval: tuple[Number, Number] | None
+    """95%."""
+    uplift_reason: str | None
+    """Why there is no uplift."""
+    n_tested: int
+    """Distinct edges tested."""
+    n_passed: int
+    """Those that passed."""
+    expected_by_chance: Number
+    """Passes that chance alone would give, at most."""
+    lag0_disclosure: str
+    """What was not looked at."""
+    edges: list[EdgeResult]
+    """In the order tested. The manifest has those that don't fit here."""
+    total: int
+    """All edges, testable or not."""
+
+
+class GetManifest(Paging):
+    manifest_id: Id
+    """From the tool that wrote it, or list_validation_manifests."""
+    section: str | None = Field(default=None, max_length=50)
+    """One of `sections`. Default: the small sections and the first page of the main one."""
+
+
+class Manifest(Result):
+    id: str
+    """The manifest."""
+    kind: str
+    """edge_validation or reproduction."""
+    created_at: str
+    """UTC."""
+    payload: Json
+    """By section."""
+    sections: dict[str, int | None]
+    """Every section, with its length if it is a list."""
+    total: int | None = None
+    """The length of the list that `limit` and `offset` page."""
+    next_offset: int | None = None
+    """The `offset` of its next page."""
+    path: str
+    """The whole record, as JSON."""
+
+
+class ListManifests(Paging):
+    discovery_run_id: Id | None = None
+    """Only those of this run, which may have been deleted since."""
+    circuit_id: Id | None = None
+    """Only those of this circuit."""
+    kind: Literal["edge_validation", "reproduction"] | None = None
+    """Only those of this kind."""
+
+
+class ManifestSummary(Model):
+    id: str
+    """The manifest_id."""
+    kind: str
+    """What it records."""
+    created_at: str
+    """UTC."""
+    discovery_run_id: str | None
+    """The run that it came from."""
+    circuit_id: str | None
+    """The circuit that it came from."""
+    arguments: Json
+    """Of the call that wrote it."""
+    summary: Json
+    """Its headline figures."""
+
+
+class Manifests(Page):
+    manifests: list[ManifestSummary]
+    """Newest first."""
+
+
+class Reproduce(Arguments):
+    manifest_id: Id
+    """The manifest to run again."""
+    tolerance: float | None = Field(default=None, ge=0, le=1)
+    """The largest difference allowed. Default: 0.01, or 0.05 for a model in half precision."""
+
+
+class Delta(Model):
+    name: str
+    """What was compared. An edge reads layer:feature -> layer:feature."""
+    original: Number
+    """The recorded effect size."""
+    reproduced: Number
+    """The new one."""
+    delta: Number
+    """The largest absolute difference among the figures compared, null effects included."""
+    same_verdict: bool
+    """Whether the new figures lead to the recorded verdict."""
+
+
+class Reproduction(Result):
+    manifest_id: str
+    """The record of this reproduction."""
+    original_manifest_id: str
+    """The manifest that was run again."""
+    within_tolerance: bool
+    """Whether every delta is within tolerance, with the same verdict."""
+    tolerance: float
+    """As applied."""
+    deltas: list[Delta]
+    """Worst first. The manifest has those that don't fit here."""
+    total: int
+    """Comparisons made."""

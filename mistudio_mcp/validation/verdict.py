@@ -1,0 +1,81 @@
+"""From an edge's per-prompt measurements to its verdict, and from verdicts to uplift."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from statsmodels.stats.proportion import confint_proportions_2indep
+
+from mistudio_mcp.discovery.controls import rank_test
+from mistudio_mcp.discovery.counting import Array
+from mistudio_mcp.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION
+
+ROUNDING_FLOOR = 1e-4
+"""A change under this share of the clean activation is taken for floating-point noise."""
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """One row a prompt. Activations and drops are summed over the tokens where the upstream unit fired."""
+
+    n_tokens: Array
+    clean: Array
+    drop: Array
+    direct_drop: Array
+    null_drops: Array
+    """[prompts, null features]"""
+
+
+@dataclass(frozen=True)
+class Effect:
+    effect_size: float
+    null_effects: list[float]
+    null_threshold: float | None
+    p_value: float
+    sign_consistency: float
+    rise_consistency: float
+    relative_drop: float
+    direct_share: float | None
+
+    def shortfall(self, sign_fraction: float, min_effect: float) -> str | None:
+        """Why the edge does not pass, or None if it does."""
+        if self.relative_drop < -ROUNDING_FLOOR and self.rise_consistency >= sign_fraction:
+            return "suppressing the upstream unit consistently raises the downstream one"
+        if self.relative_drop <= ROUNDING_FLOOR:
+            return "the downstream unit does not drop"
+        if self.p_value > ALPHA:
+            return "the drop does not beat the matched null"
+        if self.sign_consistency < sign_fraction:
+            return "too few prompts show the drop"
+        if self.relative_drop < min_effect:
+            return "the drop is under min_effect"
+        return None
+
+    @property
+    def meets_defaults(self) -> bool:
+        return self.shortfall(DEFAULT_SIGN_FRACTION, DEFAULT_MIN_EFFECT) is None
+
+
+def summarize(measured: Measurements, scale: float) -> Effect:
+    per_unit = float(measured.n_tokens.sum()) * scale
+    drop, clean = float(measured.drop.sum()), float(measured.clean.sum())
+    null_effects = measured.null_drops.sum(axis=0) / per_unit
+    p_value, threshold = rank_test(drop / per_unit, null_effects)
+    relative_drop = drop / clean if clean > 0 else 0.0
+    noise = ROUNDING_FLOOR * measured.clean
+    is_clear = relative_drop >= DEFAULT_MIN_EFFECT
+    return Effect(
+        effect_size=drop / per_unit,
+        null_effects=null_effects.tolist(),
+        null_threshold=threshold,
+        p_value=p_value,
+        sign_consistency=float(np.mean(measured.drop > noise)),
+        rise_consistency=float(np.mean(measured.drop < -noise)),
+        relative_drop=relative_drop,
+        direct_share=float(measured.direct_drop.sum()) / drop if is_clear else None,
+    )
+
+
+def uplift_interval(passed: int, tested: int, base_passed: int, base_tested: int) -> tuple[float, float]:
+    """The 95% interval of a difference of two proportions, by Newcombe's hybrid score method."""
+    low, high = confint_proportions_2indep(passed, tested, base_passed, base_tested, method="newcomb")
+    return float(low), float(high)
