@@ -1,10 +1,12 @@
 """A capture's events as sparse matrices."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import sparse
 
 from mistudio_mcp.capture.units import CaptureView
-from mistudio_mcp.store.events import COUNTED, Array
+from mistudio_mcp.store.events import COUNTED, Array, Windows
 
 
 def usable_tokens(capture: CaptureView) -> Array:
@@ -12,6 +14,16 @@ def usable_tokens(capture: CaptureView) -> Array:
     windows = capture.store.windows
     counted: Array = capture.store.token_status(capture.record.n_shards) == COUNTED
     return counted & ~np.repeat(windows.duplicate, np.diff(windows.starts))
+
+
+def repeated_contexts(windows: Windows, chosen: Array) -> Array:
+    """Per token of the chosen windows: whether its whole context occurs again. One copy is left unmarked."""
+    repeats = np.zeros(len(windows.token_ids), bool)
+    for before, window in pairwise(sorted(chosen, key=lambda window: windows.tokens(window).tobytes())):
+        first, second = windows.tokens(before), windows.tokens(window)
+        n = min(len(first), len(second))
+        repeats[windows.starts[window] :][:n] = np.logical_and.accumulate(first[:n] == second[:n])
+    return repeats
 
 
 def load_firings(capture: CaptureView, layer: int, keep: Array) -> sparse.csr_array:

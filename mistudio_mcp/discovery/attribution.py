@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -58,9 +59,9 @@ def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     scorings = []
     for pair in top_pairs(run, "coact", arguments.edge_type, arguments.k):
         rng = edge_rng(pair.edge, "attribution", arguments.seed, arguments.prompt_limit)
-        prompts = [prompt for prompt in sampler.prompts(pair.edge, rng) if not prompt.heldout]
+        prompts = list(islice(sampler.prompts(pair.edge, rng, heldout_first=False), arguments.prompt_limit))
         controls = sampler.controls(pair.edge, CONTROLS, rng)
-        scorings.append(Scoring(pair.edge, prompts[: arguments.prompt_limit], controls))
+        scorings.append(Scoring(pair.edge, prompts, controls))
         job.progress(0.02, "Choosing prompts.")
 
     job.progress(0.03, "Loading the model.")

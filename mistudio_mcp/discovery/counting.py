@@ -43,6 +43,8 @@ class Text:
     document: Array
     """Per window, ascending."""
     token_ids: Array
+    repeats_context: Array
+    """Per token: another window begins the same way up to here, so the activations are its copies."""
 
     @property
     def n_tokens(self) -> int:
@@ -92,14 +94,15 @@ def _count_row(
         document = document_of[token]
         for unit in units[pointers[token] : pointers[token + 1]]:
             count[unit] += 1
-            documents[unit] += last[unit] != document
-            last[unit] = document
+            if document >= 0:
+                documents[unit] += last[unit] != document
+                last[unit] = document
 
 
 def _count_rows(
     text: Text, up: Firings, down: Firings, rows: Array, choose: Callable[[int, Array, Array], Array]
 ) -> tuple[Pairs, Array, Array]:
-    document_of = text.document[text.window_of]
+    document_of = np.where(text.repeats_context, np.int32(-1), text.document[text.window_of])
 
     def block(start: int, stop: int) -> Array:
         count, documents, last = np.empty((3, len(down.counts)), np.int32)
@@ -121,6 +124,7 @@ def supported_pairs(
 ) -> tuple[Pairs, Array, Array]:
     """The pairs that fire together often enough, with their co-firings and distinct documents.
 
+    A repeated context adds no document: else one header or opening word would pass for many.
     `partners_of(unit)` marks the downstream units that an upstream unit may pair with.
     """
 

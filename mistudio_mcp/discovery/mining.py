@@ -1,7 +1,7 @@
 """Mining every pair of units on different layers.
 
 1. A pair is eligible if each unit fires at least `s_min` times. Shifts don't change that.
-2. It is supported if they fire together that often, in at least 5 documents.
+2. It is supported if they fire together that often, in at least 5 documents with different contexts.
 3. Supported pairs get an approximate p-value; the others count as tests with p = 1.
 4. Benjamini-Hochberg (1995) runs over all eligible pairs.
 5. The survivors with the highest PMI get exact p-values, and 4 repeats until all of those are exact.

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from mistudio_mcp.assets.saes import directions
-from mistudio_mcp.capture.firings import load_firings, usable_tokens
+from mistudio_mcp.capture.firings import load_firings, repeated_contexts, usable_tokens
 from mistudio_mcp.capture.listing import usable_capture, why_stale
 from mistudio_mcp.capture.units import CaptureView, Unit
 from mistudio_mcp.discovery.counting import Array, Firings, Text, row_dot_products
@@ -83,7 +83,8 @@ def load_partition(capture: CaptureView, heldout: bool) -> Partition:
     keep = usable_tokens(capture) & (np.repeat(windows.heldout, np.diff(windows.starts)) == heldout)
     lengths = np.add.reduceat(keep, windows.starts[:-1], dtype=np.int64)
     starts = np.concatenate([[0], np.cumsum(lengths[lengths > 0])])
-    text = Text(starts, windows.document[lengths > 0], windows.token_ids[keep])
+    repeats = repeated_contexts(windows, np.flatnonzero(lengths))
+    text = Text(starts, windows.document[lengths > 0], windows.token_ids[keep], repeats[keep])
     return Partition(text, {layer: Firings(load_firings(capture, layer, keep)) for layer in capture.layers})
 
 

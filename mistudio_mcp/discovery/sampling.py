@@ -1,5 +1,6 @@
 """Choosing the prompts and controls with which an edge is put to the model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -44,18 +45,22 @@ class EdgeSampler:
     def _tokens(self, unit: Unit) -> Array:
         return np.unique(np.concatenate([self._firings(unit.layer).tokens(f) for f in unit.features]))
 
-    def prompts(self, edge: Edge, rng: np.random.Generator) -> list[Prompt]:
-        """One window of every document in which the two fire together, in random order."""
+    def prompts(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Prompt]:
+        """Windows in which the two fire together, in random order: the held-out ones if asked for, then the
+        others. Each has its own document and its own context, since equal contexts give equal results."""
         ups = self._tokens(edge.up)
-        together = np.intersect1d(ups, self._tokens(edge.down), assume_unique=True)
-        windows = rng.permutation(np.unique(self._window_of[together]))
-        windows = windows[np.sort(np.unique(self.windows.document[windows], return_index=True)[1])]
+        together = np.intersect1d(ups, self._tokens(edge.down), assume_unique=True)[::-1]
+        windows, latest = np.unique(self._window_of[together], return_index=True)
         fired, starts = self._token_index[ups], self.windows.starts
-        firsts, ends = np.searchsorted(fired, starts[windows]), np.searchsorted(fired, starts[windows + 1])
-        return [
-            Prompt(int(window), bool(self.windows.heldout[window]), (fired[first:end] - starts[window]).tolist())
-            for window, first, end in zip(windows, firsts, ends, strict=True)
-        ]
+        order, heldout = rng.permutation(len(windows)), self.windows.heldout[windows]
+        seen: set[object] = set()
+        for n in [*(order[heldout[order]] if heldout_first else []), *order[~heldout[order]]]:
+            window, start = int(windows[n]), starts[windows[n]]
+            context = self.windows.token_ids[start : self._token_index[together[latest[n]]] + 1].tobytes()
+            if seen.isdisjoint(marks := {context, int(self.windows.document[window])}):
+                seen |= marks
+                first, end = np.searchsorted(fired, starts[window : window + 2])
+                yield Prompt(window, bool(heldout[n]), (fired[first:end] - start).tolist())
 
     def controls(self, edge: Edge, n: int, rng: np.random.Generator) -> list[int]:
         """Upstream features that fire about as often as the edge's, and are no partners of its target."""

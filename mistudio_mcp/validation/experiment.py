@@ -35,7 +35,7 @@ class Experiment:
         spent = {text for attempt in standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
         fresh: list[PromptDesign] = []
         reused: list[PromptDesign] = []
-        for prompt in sorted(sampler.prompts(edge, rng), key=lambda prompt: not prompt.heldout):
+        for prompt in sampler.prompts(edge, rng, heldout_first=True):
             was_used = windows.fingerprint(prompt.window) in spent
             (reused if was_used else fresh).append(
                 PromptDesign(
@@ -66,9 +66,11 @@ class Experiment:
     def obstacle(self) -> str | None:
         """Why the edge cannot be tested."""
         if len(self.prompts) < MIN_PROMPTS:
-            return f"the two fire together in {len(self.prompts)} documents, and {MIN_PROMPTS} are needed"
+            return f"the two fire together in {len(self.prompts)} distinct contexts, and {MIN_PROMPTS} are needed"
         if len(self.design.null_features) < MIN_NULL_SAMPLES:
-            return f"the null needs {MIN_NULL_SAMPLES} unrelated features, and has {len(self.design.null_features)}"
+            return (
+                f"the null has {len(self.design.null_features)} of the {MIN_NULL_SAMPLES} unrelated features it needs"
+            )
         return None
 
     @property

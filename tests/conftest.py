@@ -1,0 +1,69 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+# Before any hub client is imported: no test reaches the network.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TQDM_DISABLE"] = "1"
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support.agent")
+
+from tests.support import planted  # noqa: E402
+from tests.support.agent import in_process  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """The planted model, its three SAEs and a corpus. Tests don't change them."""
+    root = tmp_path_factory.mktemp("planted")
+    planted.save_planted_model(root / "model")
+    saes = [planted.save_planted_sae(root / f"sae{layer}", layer) for layer in range(3)]
+    return SimpleNamespace(
+        root=root, model=root / "model", saes=saes, texts=planted.corpus(400, extra=["HUGE", "<sep>"])
+    )
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A readable folder for a test's own files."""
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def agent(tmp_path, files, data):
+    """A client of a server with an empty home."""
+    with in_process(tmp_path / "home", data, files.root) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def mined_home(tmp_path_factory, files):
+    home = tmp_path_factory.mktemp("mined")
+    with in_process(home, files.root) as client:
+        request = client.register(files.model, files.saes, files.texts)
+        capture_id = client.capture(request)
+        model_id = client.call("list_assets", kind="model")["assets"][0]["id"]
+        ids = {
+            "model_id": model_id,
+            "request": request,
+            "capture_id": capture_id,
+            "run_id": client.discover(capture_id),
+        }
+    return home, ids
+
+
+@pytest.fixture
+def mined(tmp_path, files, data, mined_home):
+    """A client of a server on its own copy of a home in which the planted model has been mined."""
+    home, ids = mined_home
+    shutil.copytree(home, tmp_path / "home")
+    with in_process(tmp_path / "home", data, files.root) as client:
+        vars(client).update(ids, sae_ids=[layer["sae_id"] for layer in ids["request"]["layers"]])
+        yield client
