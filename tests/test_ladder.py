@@ -68,8 +68,8 @@ def test_loose_thresholds_earn_nothing_even_on_a_real_edge(mined):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_sham_edges_rarely_pass_and_retries_buy_no_rung(tmp_path, tied):
-    """Both layers detect the same features. Untied, an upstream feature's direction is unrelated to what it detects, so every edge is a sham,
-    though every direction moves the downstream feature. Tied, the same pairs are real edges."""
+    """Both layers detect the same features. Untied, an upstream feature's direction is unrelated to what it
+    detects, so every edge is a sham, though any direction moves its target. Tied, the same pairs are real edges."""
     model, texts = PlainModel(planted.save_random_model(tmp_path / "model", "neox")), planted.corpus(200)
     clean = [model.residuals([0, *map(planted.VOCABULARY.index, text.split())]) for text in texts[:60]]
     for layer in (1, 2):

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -70,11 +71,14 @@ class CorpusReader:
             yield from self.from_rows(_json_rows(text, path), str(path))
 
     def from_rows(self, rows: Iterable[Any], origin: str) -> Iterator[str]:
-        """For rows that are strings or mappings. The first mapping settles the column."""
+        """For rows that are strings or mappings. The keys of the first rows settle the column."""
+        rows = iter(rows)
+        first = list(islice(rows, HEADER_SEARCH_ROWS))
+        names = list(dict.fromkeys(name for row in first if isinstance(row, Mapping) for name in row))
         column = None
-        for number, row in enumerate(rows, start=1):
+        for number, row in enumerate(chain(first, rows), start=1):
             if row and isinstance(row, Mapping):
-                column = column or _folded(self._choose_column(list(row), origin))
+                column = column or _folded(self._choose_column(names or list(row), origin))
                 row = next((value for name, value in row.items() if _folded(name) == column), None)
             yield _as_text(row, f"Row {number} of {origin}")
 

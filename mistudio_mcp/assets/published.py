@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 
 import yaml
 
@@ -15,7 +16,7 @@ _HUB_NAMES = {"gpt2-small": "gpt2", "mistral-7b": "mistral-7b-v0.1"}
 
 @cache
 def releases() -> dict[str, Json]:
-    text = distribution("sae-lens").locate_file("sae_lens/pretrained_saes.yaml").read_text(encoding="utf-8")
+    text = Path(str(distribution("sae-lens").locate_file("sae_lens/pretrained_saes.yaml"))).read_bytes()
     directory: dict[str, Json] = yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return directory
 

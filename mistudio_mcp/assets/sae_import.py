@@ -149,8 +149,7 @@ def _refuse_untested_kinds(sae: Any) -> None:
 
 def _fingerprint(sae: Any, behaviour: Json) -> str:
     weights = {
-        name: hashlib.sha256(np.ascontiguousarray(tensor.cpu().numpy())).hexdigest()
-        for name, tensor in sae.state_dict().items()
+        name: hashlib.sha256(tensor.contiguous().cpu().numpy()).hexdigest() for name, tensor in sae.state_dict().items()
     }
     options = [getattr(sae.cfg, key, None) for key in ("k", "rescale_acts_by_decoder_norm")]
     return digest(weights, behaviour, options, sae.cfg.apply_b_dec_to_input)

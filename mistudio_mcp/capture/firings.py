@@ -12,8 +12,9 @@ from mistudio_mcp.store.events import COUNTED, Array, Windows
 def usable_tokens(capture: CaptureView) -> Array:
     """Per token, whether it enters statistics. Copies of a window would count one accident many times."""
     windows = capture.store.windows
-    counted: Array = capture.store.token_status(capture.record.n_shards) == COUNTED
-    return counted & ~np.repeat(windows.duplicate, np.diff(windows.starts))
+    usable: Array = capture.store.token_status(capture.record.n_shards) == COUNTED
+    usable[np.repeat(windows.duplicate, np.diff(windows.starts))] = False
+    return usable
 
 
 def repeated_contexts(windows: Windows, chosen: Array) -> Array:

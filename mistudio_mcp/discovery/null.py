@@ -135,7 +135,8 @@ def exact_p(text: Text, up: Firings, down: Firings, pairs: Pairs, count: Array) 
             for n in range(start, stop)
         ]
 
-    return np.clip(np.concatenate(in_blocks(len(pairs), 16, block)), SMALLEST_P, 1)
+    p_values: Array = np.concatenate(in_blocks(len(pairs), 16, block))
+    return p_values.clip(SMALLEST_P, 1)
 
 
 @kernel
@@ -160,7 +161,7 @@ def _convolved_tail(ups: Array, downs: Array, window_of: Array, lengths: Array, 
         new_high = min(observed - 1, high + len(chances) - 1)
         updated[low : new_high + 1] = 0.0
         for added in np.flatnonzero(chances):
-            stays = max(low, min(high + 1, observed - added))
+            stays = max(low, min(high + 1, observed - int(added)))
             source, target = below[low:stays], updated[low + added : stays + added]
             for total in range(len(source)):
                 target[total] += source[total] * chances[added]

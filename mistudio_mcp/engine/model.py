@@ -51,9 +51,10 @@ class LanguageModel:
             )
         needed = outline.num_parameters() * self.dtype.itemsize
         require_memory(self.device, needed, "The model", 'Use dtype="bfloat16" or a smaller model.')
-        weights, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=self.dtype, weights_only=True, output_loading_info=True, **local
         )
+        weights, loading = loaded
         if missing := sorted(loading["missing_keys"]):
             # transformers would fill them with random numbers.
             raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")

@@ -48,6 +48,7 @@ class TaskView(Result, Generic[R]):
 
 
 def view(task: Task) -> TaskView[Json]:
+    advice: str | None
     if task.active:
         advice = call("get_task_status", task_id=task.id)
     elif task.status in ("interrupted", "cancelled"):

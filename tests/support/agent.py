@@ -16,7 +16,7 @@ from mistudio_mcp.store.workspace import Workspace
 
 CAUSAL_WORDS = re.compile(r"(?<![a-z])(caus(al|ally|ality|e|es|ed|ing|ation)|drives)(?![a-z])", re.IGNORECASE)
 RUNG_2 = "causally validated (edge)"
-MAY_SPEAK_CAUSALLY = {"validate_circuit_edges", "reproduce_validation", "mistudio_howto"}
+MAY_SPEAK_CAUSALLY = ["validate_circuit_edges", "reproduce_validation", "mistudio_howto"]
 REPLY_CHARACTERS = 20_000
 
 

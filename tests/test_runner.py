@@ -1,0 +1,82 @@
+"""The runner's shortcuts against full passes, one prompt at a time."""
+
+import numpy as np
+import pytest
+import torch
+
+from mistudio_mcp.engine.interventions import Intervention
+from mistudio_mcp.engine.model import LanguageModel
+from mistudio_mcp.engine.runner import Runner, Trial
+from mistudio_mcp.errors import Refusal
+from tests.support import planted
+from tests.support.obvious import PlainModel
+
+PROMPTS = [np.random.default_rng(n).integers(len(planted.VOCABULARY), size=n).tolist() for n in (1, 7, 30, 12, 30)]
+
+
+@pytest.fixture(scope="module", params=planted.FAMILIES)
+def models(request, tmp_path_factory):
+    folder = planted.save_random_model(tmp_path_factory.mktemp("model"), request.param)
+    return LanguageModel(folder, "float32", torch.device("cpu")), PlainModel(folder)
+
+
+def test_a_ragged_batch_equals_single_prompts_and_the_last_layer_is_before_the_final_norm(models):
+    for prompt, clean in zip(PROMPTS, Runner(models[0]).clean_runs(PROMPTS, range(4)), strict=True):
+        for layer, expected in enumerate(models[1].residuals(prompt)):
+            assert torch.allclose(clean.residuals[layer], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch_tokens", [2048, 30])
+def test_interventions_equal_plain_hooks_and_leave_the_cache_alone(models, batch_tokens):
+    runner, prompt = Runner(models[0]), PROMPTS[2]
+    runner.batch_tokens = batch_tokens
+    (clean,) = runner.clean_runs([prompt], [0, 1])
+    before = clean.residuals[0].clone()
+    vectors = torch.randn(2, planted.RANDOM_WIDTH, generator=torch.Generator().manual_seed(0))
+    at = (torch.tensor([2, 9]),)
+    variants = [
+        [Intervention(0, [2, 9], "subtract", vectors)],
+        [Intervention(1, [2, 9], "add", vectors[0]), Intervention(2, [2, 9], "replace", vectors)],
+    ]
+    edits = [
+        {0: lambda x: x.index_put(at, x[at] - vectors)},
+        {1: lambda x: x.index_put(at, x[at] + vectors[0]), 2: lambda x: x.index_put(at, vectors)},
+    ]
+    (reading,) = runner.read([Trial(clean, variants, 3, [9, 14])])
+    assert torch.allclose(reading.clean, models[1].residuals(prompt)[3][[9, 14]], atol=1e-4)
+    for edited, edit in zip(reading.edited, edits, strict=True):
+        assert torch.allclose(edited, models[1].residuals(prompt, edit)[3][[9, 14]], atol=1e-4)
+    assert torch.equal(clean.residuals[0], before)
+
+
+def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
+    runner, computed = Runner(models[0]), []
+    (clean,) = runner.clean_runs([PROMPTS[2]], [1])
+    handles = [
+        block.mlp.register_forward_hook(lambda _m, _i, output, n=n: computed.append((n, output.shape[1])))
+        for n, block in enumerate(models[0].blocks)
+    ]
+    runner.read([Trial(clean, [[Intervention(1, [4], "add", torch.ones(planted.RANDOM_WIDTH))]], 2, [4])])
+    for handle in handles:
+        handle.remove()
+    assert computed == [(2, 5)]
+
+
+def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(models, monkeypatch):
+    runner, run = Runner(models[0]), models[0].run
+    expected = runner.clean_runs(PROMPTS, [2])
+
+    def limited(capacity):
+        def limited_run(tokens, *arguments, **options):
+            if tokens.numel() > capacity:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            run(tokens, *arguments, **options)
+
+        return limited_run
+
+    monkeypatch.setattr(models[0], "run", limited(40))
+    for clean, reference in zip(runner.clean_runs(PROMPTS, [2]), expected, strict=True):
+        assert torch.allclose(clean.residuals[2], reference.residuals[2], atol=1e-4)
+    monkeypatch.setattr(models[0], "run", limited(20))
+    with pytest.raises(Refusal, match="30 tokens does not fit"):
+        runner.clean_runs(PROMPTS, [2])
