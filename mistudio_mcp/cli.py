@@ -101,7 +101,7 @@ def demo(
     home: Home = None,
     device: Device = None,
 ) -> None:
-    """Go from text to validated edges, driving the server over stdio as a client would."""
+    """Go from text to validated edges and a tested circuit, driving the server over stdio as a client would."""
     from mistudio_mcp.demo.loop import run_demo
 
     with _plain_errors():

@@ -18,6 +18,7 @@ DEFAULT_MIN_EFFECT = 0.05
 VALIDATED = "validated"
 NOT_VALIDATED = "tested, did not validate"
 PASSED_WITHOUT_RUNG = "passed, but earns no rung"
+CLAIMED = "claimed, not verified here"
 NOT_TESTABLE = "not testable"
 SAME_POSITION_DISCLOSURE = (
     "Only features that fire on the same token are paired (lag 0). An edge that attention carries "
@@ -52,8 +53,8 @@ class Attempt:
     """The manifest or task that holds it."""
     draw: str
     """A digest of the prompts and controls. The same draw gives the same measurements."""
-    passed: bool
-    """Under the caller's thresholds."""
+    passed: bool | None
+    """Under the caller's thresholds. None for a score with too few prompts or controls to be judged."""
     meets_defaults: bool
     """Whether the measurements pass the default thresholds."""
     strict: bool
@@ -74,11 +75,11 @@ class Standing:
         """The first strict pass that gave passes a majority. Later failures demote nothing.
 
         Neither loose thresholds nor repeats can pad that majority: a pass counts only if it
-        also meets the defaults, and a draw that is measured again counts once.
+        also meets the defaults, and a draw that gives the same outcome again counts once.
         """
         tally: set[tuple[str, bool]] = set()
-        for attempt in self.at(rung):
-            counts = attempt.passed and attempt.meets_defaults
+        for attempt in (attempt for attempt in self.at(rung) if attempt.passed is not None):
+            counts = bool(attempt.passed and attempt.meets_defaults)
             tally.add((attempt.draw, counts))
             if counts and attempt.strict and 2 * sum(passed for _, passed in tally) > len(tally):
                 return attempt
@@ -88,11 +89,11 @@ class Standing:
     def rung(self) -> Rung:
         return max((rung for rung in Rung if self.earned_by(rung)), default=Rung.ASSOCIATED)
 
-    def verdict(self, passed: bool) -> str:
-        """How a validation of this edge is worded."""
-        if not passed:
+    def verdict(self, attempt: Attempt) -> str:
+        """How one of this edge's validations is worded."""
+        if not attempt.passed:
             return NOT_VALIDATED
-        return VALIDATED if self.rung >= Rung.VALIDATED else PASSED_WITHOUT_RUNG
+        return VALIDATED if attempt.meets_defaults and self.rung >= Rung.VALIDATED else PASSED_WITHOUT_RUNG
 
     @property
     def tested_and_failed(self) -> list[int]:
@@ -103,6 +104,20 @@ class Standing:
 
 def at_least_as_strict_as_defaults(sign_fraction: float, min_effect: float) -> bool:
     return sign_fraction >= DEFAULT_SIGN_FRACTION and min_effect >= DEFAULT_MIN_EFFECT
+
+
+def rung_language(rung: Rung, claimed_rung: int | None) -> str:
+    return CLAIMED if claimed_rung and rung == Rung.ASSOCIATED else rung.language
+
+
+def language_warning(text: str, rung: Rung) -> str | None:
+    """For a user's description of a circuit. The text itself is never changed."""
+    if rung >= Rung.VALIDATED or not _CAUSAL_WORD.search(text):
+        return None
+    return (
+        f"The name or narrative says that one thing brings about another, but the circuit is at rung {rung:d}, "
+        f"{rung.language}. Reword it, or validate every edge."
+    )
 
 
 def describe_failure(error: BaseException) -> str:

@@ -19,8 +19,6 @@ class JobKind:
     admit: str
     """Checks the request before it is queued. Imports no torch."""
     run: str
-    reuse_result: bool = True
-    """Whether a repeated call gets the finished task."""
 
 
 JOBS = {
@@ -32,10 +30,14 @@ JOBS = {
     "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.run:discover"),
     "run_attribution_pass": JobKind("discovery.request:admit_attribution", "discovery.attribution:attribute"),
     "validate_circuit_edges": JobKind("validation.request:admit", "validation.edges:validate"),
-    "reproduce_validation": JobKind("validation.reproduction:admit", "registry:reproduce", reuse_result=False),
+    "search_features": JobKind("capture.search:admit_passage", "capture.passage:read_passage"),
+    "run_circuit_faithfulness": JobKind(
+        "validation.faithfulness_request:admit", "validation.faithfulness:run_faithfulness"
+    ),
+    "reproduce_validation": JobKind("validation.reproduction:admit", "registry:reproduce"),
 }
 
-RERUNS = {"edge_validation": "validation.edges:rerun"}
+RERUNS = {"edge_validation": "validation.edges:rerun", "faithfulness": "validation.faithfulness:rerun"}
 
 
 def _function(name: str) -> Any:
@@ -45,9 +47,7 @@ def _function(name: str) -> Any:
 def submit(executor: Executor, tool: str, arguments: BaseModel) -> Task:
     kind = JOBS[tool]
     admission = _function(kind.admit)(executor.workspace, arguments)
-    return executor.submit(
-        tool, arguments, admission, lambda job: _function(kind.run)(job, arguments), kind.reuse_result
-    )
+    return executor.submit(tool, arguments, admission, lambda job: _function(kind.run)(job, arguments))
 
 
 def reproduce(job: Job, arguments: Reproduce) -> Reproduction:

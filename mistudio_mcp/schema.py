@@ -1,6 +1,6 @@
 """What the arguments and results of every stage have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -16,7 +16,13 @@ Id = Annotated[str, Field(min_length=1, max_length=100)]
 Name = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]*$")]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Number = Annotated[float, AfterValidator(lambda value: float(f"{value:.6g}"))]
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+Number = Annotated[float, AfterValidator(rounded)]
 
 
 class Model(BaseModel):
@@ -72,12 +78,23 @@ def leading(items: Iterable[Item], characters: int) -> list[Item]:
     return kept
 
 
-def abridged(arguments: BaseModel) -> Json:
-    """Arguments as they are recorded and echoed: a bulky list is replaced by its length."""
-    return {
-        name: f"<{len(value)} items>" if isinstance(value, list) and len(to_json(value)) > 3000 else value
-        for name, value in arguments.model_dump(mode="json", exclude_none=True).items()
-    }
+def is_none(value: object) -> bool:
+    return value is None
+
+
+def recorded(arguments: BaseModel) -> Json:
+    """Arguments as a record keeps them. A corpus given inline is stored as a dataset, so only its length is."""
+    fields = arguments.model_dump(mode="json", exclude_none=True)
+    return fields | ({"texts": _placeholder(fields["texts"])} if "texts" in fields else {})
+
+
+def abridged(arguments: Json) -> Json:
+    """Arguments as a task echoes them."""
+    return {name: _placeholder(value) if len(to_json(value)) > 3000 else value for name, value in arguments.items()}
+
+
+def _placeholder(value: Sized) -> str:
+    return f"<as before, of length {len(value)}>"
 
 
 def call(tool: str, **arguments: object) -> str:

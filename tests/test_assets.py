@@ -238,3 +238,35 @@ def test_deletion_names_dependants_and_leaves_the_sources(mined, files):
     assert mined.call("list_assets")["total"] == 0
     assert (files.saes[0] / "cfg.json").exists()
     assert mined.job("register_model", source=str(files.model))["model_id"] != mined.model_id
+
+
+def test_cosmetic_changes_give_an_edge_no_fresh_history(agent, files, data):
+    model = shutil.copytree(files.model, data / "model")
+    request = agent.register(model, files.saes[:2], files.texts)
+    decoy = (0, planted.DECOYS[0], 1, planted.DECOY_TARGETS[0])
+    agent.validate(agent.discover(agent.capture(request)), [decoy])
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"transformers_version": "0"}))
+    model_id = agent.job("register_model", source=str(model))["model_id"]
+    centred = agent.job("register_sae", model_id=model_id, source=str(files.saes[0]), centered=True)
+    changed = request | {"layers": [{"sae_id": centred["sae_id"]}, request["layers"][1]]}
+    assert agent.candidates(agent.discover(agent.capture(changed)))[decoy]["tested_and_failed"] == [2]
+    assert agent.register(model, files.saes[:2], files.texts) == request
+    assert agent.capture(request)
+
+
+def test_registering_again_restores_what_has_gone(mined, files, data):
+    mined.job("register_model", source=str(shutil.copytree(files.model, data / "copy")))
+    shutil.rmtree(data / "copy")
+    shutil.rmtree(mined.executor.workspace.home / "datasets")
+    assert mined.register(files.model, files.saes, files.texts) == mined.request
+    assert mined.capture(mined.request, seed=1)
+
+
+def test_a_model_without_a_tokenizer_or_with_cut_weights_is_refused(agent, files, data):
+    shutil.copytree(files.model, data / "mute", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert "no tokenizer" in agent.failure("register_model", source=str(data / "mute"))
+    (shutil.copytree(files.model, data / "cut") / "model.safetensors").write_bytes(b"cut")
+    assert "does not hold" in agent.failure("register_model", source=str(data / "cut"))
+    (data / "cut" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../other"}}))
+    assert "outside its folder" in agent.refusal("register_model", source=str(data / "cut"))

@@ -29,7 +29,26 @@ def tour(agent, files):
     )
     assert RUNG_2 in json.dumps(agent.call("get_discovery_results", run_id=run_id))
     assert RUNG_2 in json.dumps(agent.job("run_circuit_discovery", capture_run_id=capture_id, fdr_q=0.01))
-    for tool in ("list_assets", "list_circuit_captures", "get_discovery_results", "list_validation_manifests"):
+    unit = {"layer": 0, "feature_idx": 0}
+    agent.call("update_feature_label", sae_id=request["layers"][0]["sae_id"], feature_idx=0, label="first")
+    agent.call("get_feature", capture_run_id=capture_id, **unit)
+    agent.call("search_features", capture_run_id=capture_id, text="w0a w1b")
+    agent.call("save_cluster_profile", name="c", sae_id=request["layers"][0]["sae_id"], members=[{"feature_idx": 0}])
+    circuit = {"circuit_id": agent.call("build_circuit_from_discovery", run_id=run_id, name="Built")["id"]}
+    for tool in ("get_circuit", "promote_circuit", "update_circuit", "export_circuit_slices"):
+        assert RUNG_2 in json.dumps(agent.call(tool, **circuit))
+    agent.call("render_circuit", **circuit)
+    agent.call("get_validation_manifest", manifest_id=agent.job("run_circuit_faithfulness", **circuit)["manifest_id"])
+    agent.call("import_circuit_definition", source=agent.call("export_circuit_definition", **circuit)["path"])
+    agent.call("create_circuit", name="Made", saes=request["layers"], members=[unit])
+    agent.call("delete_circuit", **circuit)
+    for tool in (
+        "list_circuits",
+        "list_assets",
+        "list_circuit_captures",
+        "get_discovery_results",
+        "list_validation_manifests",
+    ):
         assert agent.call(tool)["total"] > 0
     for task in agent.call("get_task_status")["tasks"]:
         assert agent.call("cancel_task", task_id=task["task_id"])["status"] == "completed"

@@ -81,6 +81,8 @@ def test_parquet(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", table(header=("question", "answer")), "question, answer.*text_column"),
+        ("a.csv", "id,kind,review\n1,image,Good\n2,text,Bad\n3,video,Dull\n", "text_column"),
+        ("a.csv", 'id,review\n1,"Plot; text; pictures"\n2,Dull\n', "text_column"),
         ("a.csv", "id,text\n1,one, two\n", "Row 1 .* 3 cells"),
         ("a.csv", 'id,text\n1,"open\n2,lost\n', "cannot be read"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 3"),

@@ -166,3 +166,11 @@ def test_a_shared_opening_is_one_piece_of_evidence(agent, files):
     assert 300 < found[WIRED[1]]["stats"]["support"] <= 320 + 12
     result = agent.job("validate_circuit_edges", run_id=run_id, candidate_keys=[list(WIRED[1])], prompts_per_edge=64)
     assert result["edges"][0]["n_prompts"] == 12 + 1
+
+
+def test_a_thin_attribution_pass_neither_blocks_rung_1_nor_passes_for_an_ordering(mined):
+    thin = mined.job("run_attribution_pass", run_id=mined.run_id, k=2, prompt_limit=2)
+    assert thin["n_supported"] == 0
+    assert "Only 2" in mined.refusal("validate_circuit_edges", run_id=mined.run_id, ordering="both", k=10)
+    mined.job("run_attribution_pass", run_id=mined.run_id, k=2)
+    assert [candidate["rung"] for candidate in list(mined.candidates(mined.run_id).values())[:2]] == [1, 1]

@@ -48,6 +48,10 @@ def test_listing_checks_and_reads_need_neither_torch_nor_the_network(mined, file
         assert agent.call("get_validation_manifest", manifest_id=manifest_id)["total"] == 2
         assert agent.call("list_assets")["total"] == 5
         assert agent.call("list_circuit_captures")["total"] == 1
+        assert agent.call("get_feature", capture_run_id=mined.capture_id, layer=0, feature_idx=0)["promoted_tokens"]
+        assert agent.call("search_features", capture_run_id=mined.capture_id, query="w0a")["total"] == 3
+        circuit = agent.call("build_circuit_from_discovery", run_id=mined.run_id, name="Built")
+        assert agent.call("render_circuit", circuit_id=circuit["id"])["path"].endswith(".png")
         assert agent.register(files.model, files.saes, files.texts) == mined.request
         assert agent.discover(agent.capture(mined.request)) == mined.run_id
         assert "run_attribution_pass" in agent.refusal("validate_circuit_edges", run_id=mined.run_id, ordering="attr")
@@ -190,5 +194,13 @@ def test_the_demo_runs_on_the_users_own_model_corpus_and_saes(tmp_path, files):
         command, env=server_environment(tmp_path / "home"), cwd=tmp_path, capture_output=True, text=True
     )
     assert demo.returncode == 0, demo.stderr
-    for expected in ("Discovery report", "after FDR", "causally validated (edge)", "reproduces", "c' ' w"):
+    for expected in (
+        "Discovery report",
+        "after FDR",
+        "causally validated (edge)",
+        "reproduces",
+        "c' ' w",
+        "Necessity",
+        ".png",
+    ):
         assert expected in demo.stdout

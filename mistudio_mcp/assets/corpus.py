@@ -104,16 +104,28 @@ class CorpusReader:
     def _read_table(self, text: str, path: Path) -> Iterator[str]:
         """The header is the first row that names the text column under one of the usual delimiters."""
         delimiters = "\t,;" if format_of(path) == ".tsv" else ",;\t"
-        lines = text.split("\n")
+        lines = text.lstrip("\n").split("\n")
         for skipped, line in enumerate(lines[:HEADER_SEARCH_ROWS]):
             for delimiter in delimiters:
                 header = next(csv.reader([line], delimiter=delimiter), [])
-                if self._known_column(header):
+                if self._known_column(header) and (not skipped or _starts_table(lines, skipped, delimiter)):
                     column = header.index(self._choose_column(header, str(path)))
                     yield from _cells("\n".join(lines[skipped + 1 :]), delimiter, header, column, path)
                     return
         if first := next((line for line in lines if line.strip()), None):
             raise self._no_column(path, re.split(r"[,;\t]", first))
+
+
+def _starts_table(lines: list[str], number: int, delimiter: str) -> bool:
+    """Whether a line below the first is a header under a title, and no row that holds a word such as `text`."""
+
+    def cells(line: str) -> list[str]:
+        return next(csv.reader([line], delimiter=delimiter), [])
+
+    width = len(cells(lines[number]))
+    filled_above = sum(bool(cell.strip()) for cell in cells(lines[number - 1]))
+    below = next((line for line in lines[number + 1 :] if line.strip()), "")
+    return filled_above < width and (len(cells(below)) == width or below.count('"') % 2 == 1)
 
 
 def _cells(body: str, delimiter: str, header: list[str], column: int, path: Path) -> list[str]:

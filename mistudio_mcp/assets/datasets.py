@@ -15,7 +15,7 @@ from mistudio_mcp.assets.schemas import MAX_DOCUMENTS, RegisterDataset, Register
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import describe_failure
 from mistudio_mcp.jobs.job import Admission, Job
-from mistudio_mcp.schema import abridged
+from mistudio_mcp.schema import recorded
 from mistudio_mcp.store.files import require_disk_space, signature
 from mistudio_mcp.store.records import DatasetRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
@@ -38,7 +38,10 @@ def admit(workspace: Workspace, arguments: RegisterDataset) -> Admission:
         rows = _rows(arguments, files, CorpusReader(arguments.text_column, arguments.split_on))
         if not any(row.strip() for row in rows):
             raise _empty(arguments)
-    return Admission(inputs=[(str(path), signature(path)) for path in files])
+    return Admission(
+        inputs=[(str(path), signature(path)) for path in files],
+        still_holds=lambda task: (workspace.folder_of(DatasetRecord.kind, task.outputs[0]) / _DOCUMENTS_FILE).exists(),
+    )
 
 
 def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
@@ -67,7 +70,7 @@ def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
 
     record = DatasetRecord(
         id=new_id("dataset"),
-        arguments=abridged(arguments),
+        arguments=recorded(arguments),
         source=arguments.source,
         fingerprint=hasher.hexdigest()[:24],
         n_documents=len(documents),
@@ -92,7 +95,10 @@ def read_documents(
     workspace: Workspace, dataset: DatasetRecord, indices: Sequence[int], chunk: int = 256
 ) -> Iterator[tuple[Sequence[int], list[str]]]:
     """The documents with these indices, in that order, a chunk at a time."""
-    with pq.ParquetFile(workspace.folder(dataset) / _DOCUMENTS_FILE) as file:
+    path = workspace.folder(dataset) / _DOCUMENTS_FILE
+    if not path.exists():
+        raise Refusal(f"{path} is missing. Call register_dataset again with the same text.")
+    with pq.ParquetFile(path) as file:
         texts = file.read()["text"].combine_chunks()
     for start in range(0, len(indices), chunk):
         part = indices[start : start + chunk]

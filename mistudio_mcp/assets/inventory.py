@@ -9,10 +9,18 @@ from mistudio_mcp.assets.schemas import Assets, DeleteAsset, Deleted, ListAssets
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.records import DatasetRecord, ManifestRecord, ModelRecord, Record, SaeRecord
+from mistudio_mcp.store.records import (
+    CircuitRecord,
+    ClusterRecord,
+    DatasetRecord,
+    ManifestRecord,
+    ModelRecord,
+    Record,
+    SaeRecord,
+)
 from mistudio_mcp.store.workspace import Workspace
 
-_LISTED: tuple[type[Record], ...] = (ModelRecord, SaeRecord, DatasetRecord)
+_LISTED: tuple[type[Record], ...] = (ModelRecord, SaeRecord, DatasetRecord, ClusterRecord)
 _INTERNAL = {"files", "source_files", "weights_folder", "blocks_path", "has_layer_norm", "replaced_by"}
 
 
@@ -24,7 +32,7 @@ def list_assets(workspace: Workspace, arguments: ListAssets, device: str) -> Ass
             for record_type in _LISTED
             if arguments.kind in (None, record_type.kind)
             for record in workspace.catalog.find(record_type)
-            if model is None or model.id in (record.id, *record.needs())
+            if model is None or _belongs_to(workspace, record, model)
         ]
         assets.sort(key=lambda asset: asset["created_at"], reverse=True)
         advice = None if assets or arguments.kind else "Nothing is registered. Start with register_model."
@@ -39,10 +47,23 @@ def list_assets(workspace: Workspace, arguments: ListAssets, device: str) -> Ass
     return Assets(assets=shown, device=device, next=advice, **page)
 
 
+def _belongs_to(workspace: Workspace, record: Record, model: ModelRecord) -> bool:
+    if isinstance(record, ClusterRecord) and record.sae_id:
+        record = workspace.catalog.get(SaeRecord, record.sae_id)
+    return model.id in (record.id, *record.needs())
+
+
 def _describe(workspace: Workspace, record: Record) -> Json:
     asset = {"kind": record.kind, **record.model_dump(mode="json", exclude=_INTERNAL)}
     if isinstance(record, SaeRecord):
         asset["outdated"] = why_outdated(workspace, record)
+    if isinstance(record, ClusterRecord):
+        definition = asset.pop("definition")
+        members = [
+            {key: member[key] for key in ("feature_idx", "strength", "sign")} for member in definition["members"]
+        ]
+        asset |= {"name": definition["name"], "narrative": definition["narrative"], "members": members}
+        asset["layer"] = definition["sae"]["layer"]
     return asset
 
 
@@ -57,9 +78,9 @@ def delete_asset(workspace: Workspace, arguments: DeleteAsset) -> Deleted:
             )
         if kind == ManifestRecord.kind:
             raise Refusal("A manifest is evidence and is never deleted.")
-        tasks = Tasks(workspace).active()
-        if busy := [task.id for task in tasks if record_id in (*task.needs, *task.outputs)]:
-            raise Refusal(f"{record_id} is in use by {', '.join(busy)}. Wait for that, or call cancel_task.")
+        if kind == CircuitRecord.kind:
+            raise Refusal(f"{record_id} is a circuit. Call delete_circuit.")
+        Tasks(workspace).require_unused(record_id)
         if dependants := catalog.dependants(record_id):
             raise Refusal(f"{record_id} is needed by {', '.join(dependants[:50])}. Delete those first.")
         note = _effect_on_manifests(workspace, kind, record_id)

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mistudio_mcp.assets.hub import download
+from mistudio_mcp.assets.lexicon import save_lexicon
 from mistudio_mcp.assets.schemas import RegisteredModel, RegisterModel
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
-from mistudio_mcp.schema import abridged, call
+from mistudio_mcp.jobs.tasks import Task
+from mistudio_mcp.schema import Json, call, recorded
 from mistudio_mcp.store.files import Stamp, changed_file, digest, signature, stamp
 from mistudio_mcp.store.records import ModelRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
@@ -16,20 +18,23 @@ from mistudio_mcp.store.workspace import Workspace
 if TYPE_CHECKING:
     from mistudio_mcp.engine.model import LanguageModel
 
-VOCABULARY_FILE = "vocabulary.json"
-
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # In transformers's order of preference.
 _TOKENIZER = ("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*")
 _CONFIGURATION = ("config.json", "generation_config.json", "*.index.json")
+_COSMETIC_KEYS = ("transformers_version", "_name_or_path", "name_or_path", "use_cache")
 
 
 def admit(workspace: Workspace, arguments: RegisterModel) -> Admission:
     folder = workspace.locate(arguments.source)
-    if folder is None:
-        return Admission()
-    if arguments.revision:
+    if folder and arguments.revision:
         raise Refusal("`revision` applies to hub ids, and `source` is a folder. Leave it out.")
-    return Admission(inputs=[(str(path), signature(path)) for path in _readable_files(workspace, folder)])
+
+    def still_loads(task: Task) -> bool:
+        record = workspace.catalog.get(ModelRecord, task.outputs[0])
+        return not changed_file(Path(record.weights_folder), record.files)
+
+    files = _readable_files(workspace, folder) if folder else []
+    return Admission(inputs=[(str(path), signature(path)) for path in files], still_holds=still_loads)
 
 
 def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
@@ -42,12 +47,12 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         source, revision, paths = str(folder), None, _readable_files(job.workspace, folder)
     job.progress(0.5, "Fingerprinting.")
     files = stamp(paths)
-    fingerprint = _fingerprint(files)
+    fingerprint = _fingerprint(folder, files)
     job.progress(0.6, "Loading the model.")
     model = job.device.model(fingerprint, folder, arguments.dtype)
     record = ModelRecord(
         id=new_id("model"),
-        arguments=abridged(arguments),
+        arguments=recorded(arguments),
         source=source,
         revision=revision,
         weights_folder=str(folder),
@@ -65,7 +70,7 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
     # The same weights keep their id wherever they now lie, so that their SAEs and captures still apply.
     for known in job.catalog.find(ModelRecord, fingerprint=fingerprint, dtype=arguments.dtype):
         record.id, record.created_at = known.id, known.created_at
-    (job.staging(record.id) / VOCABULARY_FILE).write_text(json.dumps(model.vocabulary()), encoding="utf-8")
+    save_lexicon(job.staging(record.id), model)
     job.keep(record)
     return RegisteredModel(
         model_id=record.id,
@@ -89,11 +94,6 @@ def load_model(job: Job, record: ModelRecord) -> "LanguageModel":
     return job.device.model(record.fingerprint, folder, record.dtype)
 
 
-def vocabulary(workspace: Workspace, record: ModelRecord) -> list[str]:
-    tokens: list[str] = json.loads((workspace.folder(record) / VOCABULARY_FILE).read_text(encoding="utf-8"))
-    return tokens
-
-
 def _download(repo: str, revision: str | None) -> Path:
     for weights in _WEIGHTS:
         folder = download(repo, [weights, *_TOKENIZER, *_CONFIGURATION], ["*/*"], revision)
@@ -104,29 +104,53 @@ def _download(repo: str, revision: str | None) -> Path:
 
 def _files(folder: Path) -> list[Path]:
     weights = next((found for pattern in _WEIGHTS if (found := list(folder.glob(pattern)))), [])
-    if not weights or not (folder / "config.json").is_file():
+    named = [folder / name for name in _named_files(folder)]
+    if not (weights or named) or not (folder / "config.json").is_file():
         raise Refusal(
             f"{folder} is not a model in the Hugging Face format: it needs config.json, a tokenizer, and "
             "model.safetensors or pytorch_model.bin (whole or in shards)."
         )
-    for index in folder.glob("*.index.json"):
-        try:
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Refusal(f"{index} is not a valid index of weights. Save the model again.") from error
-        if any(Path(shard).name != shard for shard in shards):
-            raise Refusal(f"{index} names weights outside its folder. Save the model again.")
     others = (path for pattern in (*_TOKENIZER, *_CONFIGURATION) for path in folder.glob(pattern))
-    return sorted({*weights, *(path for path in others if path.is_file())})
+    return sorted(path for path in {*weights, *named, *others} if path.is_file())
+
+
+def _named_files(folder: Path) -> set[str]:
+    """Further files that the configuration tells transformers to read."""
+    names: set[str] = set()
+    for path in (
+        path for pattern in ("*.index.json", "config.json", "tokenizer_config.json") for path in folder.glob(pattern)
+    ):
+        settings = _settings(path)
+        try:
+            names |= {*settings.get("weight_map", {}).values(), *settings.get("fast_tokenizer_files", [])}
+            names |= {settings.get("transformers_weights") or "config.json"} - {"config.json"}
+            outside = any(Path(name).name != name for name in names)
+        except (TypeError, AttributeError) as error:
+            raise Refusal(f"{path} is not as transformers writes it. Save the model again.") from error
+        if outside:
+            raise Refusal(f"{path} names a file outside its folder. Save the model again.")
+    return names
+
+
+def _settings(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"{path} is not a JSON object. Save the model again.") from error
 
 
 def _readable_files(workspace: Workspace, folder: Path) -> list[Path]:
-    paths = _files(folder)
-    for path in paths:
-        workspace.confine(path)
-    return paths
+    for entry in folder.glob("[!.]*"):
+        workspace.confine(entry)
+    return [path for path in _files(folder) if workspace.confine(path)]
 
 
-def _fingerprint(files: list[Stamp]) -> str:
-    """Of the weights, configuration and tokenizer."""
-    return digest([(file.name, file.sha256) for file in files if file.name != "generation_config.json"])
+def _fingerprint(folder: Path, files: list[Stamp]) -> str:
+    """Evidence hangs on this, so layout, version stamps and generation settings don't count."""
+
+    def content(file: Stamp) -> object:
+        if not file.name.endswith(".json"):
+            return file.sha256
+        return {key: value for key, value in _settings(folder / file.name).items() if key not in _COSMETIC_KEYS}
+
+    return digest([(file.name, content(file)) for file in files if file.name != "generation_config.json"])

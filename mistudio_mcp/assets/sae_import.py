@@ -20,7 +20,7 @@ from mistudio_mcp.engine.sae import ARCHITECTURES, NORMALIZATIONS, SaeAdapter, w
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import describe_failure
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, abridged
+from mistudio_mcp.schema import Json, recorded
 from mistudio_mcp.store.files import digest, require_disk_space, stamp
 from mistudio_mcp.store.records import ModelRecord, SaeRecord, new_id
 
@@ -37,7 +37,7 @@ def register(job: Job, arguments: RegisterSae) -> RegisteredSae:
     if arguments.hook_name:
         sae.cfg.metadata.hook_name = arguments.hook_name
     job.progress(0.7, "Storing the SAE.")
-    record = stage(job, sae, model, abridged(arguments), source, arguments.centered)
+    record = stage(job, sae, model, recorded(arguments), source, arguments.centered)
     record.source_files = source_files
 
     job.seal()
@@ -88,7 +88,7 @@ def stage(
         neuronpedia_id=metadata.neuronpedia_id,
         **behaviour,
     )
-    identity = record.model_dump(include={"model_id", "source", "sae_name", "fingerprint"})
+    identity = record.model_dump(include={"model_id", "source", "sae_name", "fingerprint", *behaviour})
     for known in job.catalog.find(SaeRecord, **identity):
         record.id, record.created_at = known.id, known.created_at
 
@@ -148,8 +148,13 @@ def _refuse_untested_kinds(sae: Any) -> None:
 
 
 def _fingerprint(sae: Any, behaviour: Json) -> str:
+    """Evidence hangs on this, so only what changes the activations of a given residual counts."""
     weights = {
         name: hashlib.sha256(tensor.contiguous().cpu().numpy()).hexdigest() for name, tensor in sae.state_dict().items()
     }
-    options = [getattr(sae.cfg, key, None) for key in ("k", "rescale_acts_by_decoder_norm")]
-    return digest(weights, behaviour, options, sae.cfg.apply_b_dec_to_input)
+    options = [getattr(sae.cfg, key, None) for key in ("k", "rescale_acts_by_decoder_norm", "apply_b_dec_to_input")]
+    sees_mean = behaviour["normalization"] == "constant_norm_rescale" or (
+        behaviour["normalization"] == "none" and bool(sae.W_enc.sum(0).abs().max() > 1e-4 * sae.W_enc.abs().max())
+    )
+    kind = [behaviour[key] for key in ("layer", "architecture", "normalization")]
+    return digest(weights, kind, options, behaviour["centered"] and sees_mean)

@@ -21,9 +21,11 @@ if TYPE_CHECKING:
 def admit(workspace: Workspace, arguments: RegisterSae) -> Admission:
     model = workspace.catalog.get(ModelRecord, arguments.model_id)
     source = find_source(workspace, arguments, model)
-    known = workspace.catalog.find(SaeRecord, source=source.source, sae_name=source.name)
-    damaged = [sae.id for sae in known if changed_file(workspace.folder(sae), sae.files)]
-    return Admission([model.id], [source.source, [signature(path) for path in source.files], damaged])
+    return Admission(
+        [model.id],
+        [source.source, [signature(path) for path in source.files]],
+        lambda task: not why_outdated(workspace, workspace.catalog.get(SaeRecord, task.outputs[0])),
+    )
 
 
 def why_outdated(workspace: Workspace, sae: SaeRecord) -> str | None:

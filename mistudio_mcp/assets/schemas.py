@@ -140,6 +140,44 @@ class RegisteredDataset(Result):
     """How the source was read, and anything left out."""
 
 
+class UpdateLabel(Arguments):
+    sae_id: Id
+    """The SAE that has the feature."""
+    feature_idx: Index
+    """The feature."""
+    label: str = Field(max_length=200)
+    """What you take it to mean. Empty removes the label."""
+
+
+class ClusterMember(Arguments):
+    feature_idx: Index
+    """A feature of the SAE."""
+    strength: float | None = Field(default=None, ge=-300, le=300)
+    """For steering. Default: 0.15 of its maximum in a capture."""
+    sign: Literal[1, -1] | None = None
+    """-1 subtracts it when steering."""
+    label: str | None = Field(default=None, max_length=200)
+    """Default: the feature's own label."""
+
+
+class SaveCluster(Arguments):
+    name: str = Field(min_length=1, max_length=120)
+    """What the features have in common."""
+    sae_id: Id
+    """The SAE that has them."""
+    members: list[ClusterMember] = Field(min_length=1, max_length=20)
+    """The cluster fires wherever any of them does."""
+    narrative: str | None = Field(default=None, max_length=10_000)
+    """Your notes."""
+
+
+class SavedCluster(Result):
+    cluster_profile_id: str
+    """With `layer`, this is a unit."""
+    layer: int
+    """The SAE's layer."""
+
+
 class ListAssets(Paging):
     kind: Literal["model", "sae", "dataset", "cluster", "behavior", "published_sae"] | None = None
     """Default: all that is registered. published_sae lists what SAELens has for `model_id`."""
@@ -158,7 +196,7 @@ class Assets(Page):
 
 class DeleteAsset(Arguments):
     id: Id
-    """Of a model, SAE, dataset, capture or discovery run."""
+    """Of a model, SAE, dataset, cluster, capture or discovery run."""
 
 
 class Deleted(Result):

@@ -28,7 +28,7 @@ from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import OUTLIER_FACTOR, SaeAdapter
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import abridged, call
+from mistudio_mcp.schema import call, recorded
 from mistudio_mcp.store.events import Array
 from mistudio_mcp.store.files import require_disk_space
 from mistudio_mcp.store.records import DatasetRecord, ModelRecord
@@ -80,7 +80,7 @@ def train(job: Job, arguments: TrainSae) -> TrainedSaes:
                 model_name=record.source,
                 hook_name=f"blocks.{layer}.hook_resid_post",
                 context_size=context,
-                prepend_bos=model.bos_id is not None,
+                prepend_bos=bool(model.prefix(prepend_bos=True)),
             ),
         )
         progress = job.phase(start, end, f"Training the SAE for layer {layer}.")
@@ -88,7 +88,7 @@ def train(job: Job, arguments: TrainSae) -> TrainedSaes:
             job.scratch / f"trained-{layer}"
         )
         sae = SAE.load_from_disk(job.scratch / f"trained-{layer}")
-        staged.append(stage(job, sae, record, abridged(arguments), source=None, centered=False))
+        staged.append(stage(job, sae, record, recorded(arguments), source=None, centered=False))
         quality = _measure(SaeAdapter(sae.to(model.device), centered=False), unseen[layer], outlier_norm)
         results.append(TrainedSae(**SaeSummary.fields_of(staged[-1]), **quality))
 
@@ -106,7 +106,7 @@ def train(job: Job, arguments: TrainSae) -> TrainedSaes:
 def _split_text(job: Job, model: LanguageModel, arguments: TrainSae, context: int) -> tuple[list[Array], list[Array]]:
     dataset = job.catalog.get(DatasetRecord, arguments.dataset_id)
     order = np.random.default_rng(arguments.seed).permutation(dataset.n_documents).tolist()
-    prefix = [] if model.bos_id is None else [model.bos_id]
+    prefix = model.prefix(prepend_bos=True)
     body = context - len(prefix)
     known: set[bytes] = set()
 

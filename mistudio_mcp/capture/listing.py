@@ -2,6 +2,7 @@
 
 from mistudio_mcp.assets.saes import why_outdated
 from mistudio_mcp.capture.schemas import Captures, CaptureSummary, LayerSummary
+from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Paging, call
@@ -30,6 +31,11 @@ def usable_capture(workspace: Workspace, capture_id: str, force: bool) -> Captur
             "force=true to work with the SAE as it was."
         )
     return capture
+
+
+def readable_capture(workspace: Workspace, capture_id: str) -> CaptureView:
+    """What a stale capture recorded can still be read."""
+    return CaptureView(workspace, usable_capture(workspace, capture_id, force=True))
 
 
 def layer_summaries(capture: CaptureRecord) -> list[LayerSummary]:

@@ -45,7 +45,8 @@ def run_probe(
     enough = int(np.searchsorted(np.cumsum(np.diff(windows.starts)[order]), PROBE_TOKENS)) + 1
     chosen = sorted(order[: max(enough, MIN_PROBE_WINDOWS)].tolist())
     residuals = _ordinary_residuals(runner, [windows.tokens(window) for window in chosen], list(saes))
-    limits = {layer: OUTLIER_FACTOR * float(rows.norm(dim=-1).median()) for layer, rows in residuals.items()}
+    medians = {layer: float(rows.norm(dim=-1).median()) for layer, rows in residuals.items()}
+    limits = {layer: OUTLIER_FACTOR * median for layer, median in medians.items()}
     counted = torch.stack([rows.norm(dim=-1) <= limits[layer] for layer, rows in residuals.items()]).all(0)
     layers = [
         CapturedLayer(
@@ -55,6 +56,7 @@ def run_probe(
             n_features=sae.n_features,
             threshold=request.arguments.epsilon
             * _median_activation(sae, saes[sae.layer], residuals[sae.layer][counted]),
+            median_norm=medians[sae.layer],
             outlier_norm=limits[sae.layer],
         )
         for sae in request.saes

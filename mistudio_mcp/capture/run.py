@@ -9,7 +9,8 @@
 import numpy as np
 
 from mistudio_mcp.assets.datasets import read_documents
-from mistudio_mcp.assets.models import load_model, vocabulary
+from mistudio_mcp.assets.lexicon import lexicon_of
+from mistudio_mcp.assets.models import load_model
 from mistudio_mcp.assets.saes import load_sae
 from mistudio_mcp.capture.feature_table import summarize_features
 from mistudio_mcp.capture.listing import layer_summaries
@@ -24,8 +25,8 @@ from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.jobs.tasks import Tasks
-from mistudio_mcp.schema import abridged, call
-from mistudio_mcp.store.events import FORMAT_VERSION, OUTLIER, SPECIAL, EventStore
+from mistudio_mcp.schema import call, recorded
+from mistudio_mcp.store.events import COUNTED, FORMAT_VERSION, OUTLIER, SPECIAL, EventStore
 from mistudio_mcp.store.files import require_disk_space
 from mistudio_mcp.store.records import CaptureRecord, new_id
 
@@ -67,14 +68,14 @@ def _plan(job: Job, request: CaptureRequest, model: LanguageModel) -> Plan:
         for indices, texts in read_documents(job.workspace, request.dataset, chosen)
         for document in zip(indices, tokenize(texts), strict=True)
     )
-    prefix = [model.bos_id] if request.saes[0].prepend_bos and model.bos_id is not None else []
+    prefix = model.prefix(request.saes[0].prepend_bos)
     return plan_windows(documents, prefix, request.window_tokens, arguments.windows_per_document, arguments.seed)
 
 
 def _new_record(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> CaptureRecord:
     return CaptureRecord(
         id=new_id("capture"),
-        arguments=abridged(request.arguments),
+        arguments=recorded(request.arguments),
         format_version=FORMAT_VERSION,
         plan_key=request.plan_key,
         task_id=job.task_id,
@@ -125,12 +126,13 @@ def _write_missing_shards(job: Job, store: EventStore, recorder: Recorder, estim
 def _finish(job: Job, request: CaptureRequest, record: CaptureRecord, store: EventStore) -> None:
     job.progress(0.97, "Summarising features.")
     sums = [store.shard_sums(index) for index in range(record.n_shards)]
-    tokens = vocabulary(job.workspace, request.model)
+    tokens = lexicon_of(job.workspace, request.model.id).vocabulary
     record.layers = [with_quality(at, add_sums([part[str(at.layer)] for part in sums])) for at in record.layers]
     for layer in record.layers:
         store.write_features(layer.layer, summarize_features(store, layer, record.n_shards, tokens))
     counts = np.bincount(store.token_status(record.n_shards), minlength=3)
     record.n_special_tokens, record.n_outlier_tokens = int(counts[SPECIAL]), int(counts[OUTLIER])
+    record.n_counted_tokens = int(counts[COUNTED])
     record.bytes, record.complete = store.bytes(), True
     store.write_description(record.model_dump_json(indent=1))
 

@@ -1,14 +1,20 @@
 """Units, the things that edges join, and what a capture knows about them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Self
 
+import numpy as np
 import pyarrow as pa
+from pydantic import Field, model_validator
 
+from mistudio_mcp.assets.labels import labels_of
+from mistudio_mcp.assets.saes import why_outdated
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import Arguments, Index, Model
+from mistudio_mcp.schema import Arguments, Id, Index, Model, is_none
 from mistudio_mcp.store.events import Array, EventStore
-from mistudio_mcp.store.records import CaptureRecord, SaeRecord
+from mistudio_mcp.store.records import CaptureRecord, ClusterRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 SHOWN_TOKENS = 4
@@ -18,33 +24,52 @@ SHOWN_TOKEN_CHARACTERS = 16
 class UnitRef(Arguments):
     layer: Index
     """The block whose output the SAE reads."""
-    feature_idx: Index
+    feature_idx: Index | None = None
     """A feature of that layer's SAE."""
+    cluster_profile_id: Id | None = None
+    """A cluster, in place of a feature."""
+
+    @model_validator(mode="after")
+    def _feature_or_cluster(self) -> Self:
+        if (self.feature_idx is None) == (self.cluster_profile_id is None):
+            raise ValueError("give either `feature_idx` or `cluster_profile_id`")
+        return self
+
+    @property
+    def name(self) -> int | str:
+        return self.cluster_profile_id or self.feature_idx or 0
 
 
 class UnitView(Model):
     layer: int
     """The block whose output the SAE reads."""
-    feature_idx: int
-    """The feature."""
+    feature_idx: int | None = Field(default=None, exclude_if=is_none)
+    """Absent for a cluster."""
+    cluster_profile_id: str | None = Field(default=None, exclude_if=is_none)
+    """Absent for a feature."""
+    label: str | None = Field(default=None, exclude_if=is_none)
+    """The feature's label or the cluster's name, if there is one."""
     top_tokens: list[str]
     """The tokens that hold most of its activation."""
 
 
 @dataclass(frozen=True)
 class Unit:
-    """Its value on a token is the maximum over its features."""
+    """A feature or a cluster. Its value on a token is the maximum over its features."""
 
     layer: int
     features: tuple[int, ...]
+    cluster_id: str | None = None
+    label: str | None = field(default=None, compare=False)
+    """Shown in place of the catalog's."""
 
     @property
-    def name(self) -> int:
-        return self.features[0]
+    def name(self) -> int | str:
+        return self.cluster_id or self.features[0]
 
 
 class CaptureView:
-    """Reads of one finished capture that need neither torch nor its events."""
+    """Reads of one finished capture that need no torch."""
 
     def __init__(self, workspace: Workspace, record: CaptureRecord) -> None:
         self.workspace = workspace
@@ -52,6 +77,22 @@ class CaptureView:
         self.store = EventStore(workspace.folder(record))
         self.layers = [captured.layer for captured in record.layers]
         self._features = cache(self.store.features)
+        self._labels = cache(lambda layer: labels_of(workspace.catalog, record.at(layer).sae_fingerprint))
+        self._cluster = cache(lambda cluster_id: workspace.catalog.get(ClusterRecord, cluster_id))
+
+    @classmethod
+    def find(
+        cls, workspace: Workspace, fingerprints: Mapping[int, str], model: str, preferred: str | None = None
+    ) -> Self | None:
+        """A finished capture of that model and those SAEs: the preferred one, or the largest that is not stale."""
+
+        def merit(record: CaptureRecord) -> tuple[bool, bool, int]:
+            saes = (workspace.catalog.get(SaeRecord, captured.sae_id) for captured in record.layers)
+            return record.id == preferred, not any(why_outdated(workspace, sae) for sae in saes), record.n_tokens
+
+        records = workspace.catalog.find(CaptureRecord, complete=True, model_fingerprint=model)
+        suitable = [record for record in records if fingerprints.items() <= record.fingerprints.items()]
+        return cls(workspace, max(suitable, key=merit)) if suitable else None
 
     def sae(self, layer: int) -> SaeRecord:
         return self.workspace.catalog.get(SaeRecord, self.record.at(layer).sae_id)
@@ -64,15 +105,57 @@ class CaptureView:
         column: Array = self.table(layer)[name].to_numpy()
         return column
 
-    def resolve(self, layer: int, name: int) -> Unit:
+    def labels(self, layer: int) -> dict[int, str]:
+        return self._labels(layer)
+
+    def require_layer(self, layer: int) -> None:
         if layer not in self.layers:
             raise Refusal(f"Capture {self.record.id} has the layers {self.layers}, and no layer {layer}.")
-        n_features = self.record.at(layer).n_features
-        if name >= n_features:
-            raise Refusal(f"Layer {layer} has features 0 to {n_features - 1}, and no feature {name}.")
+
+    def resolve(self, layer: int, name: int | str) -> Unit:
+        self.require_layer(layer)
+        captured = self.record.at(layer)
+        if isinstance(name, str):
+            cluster = self._cluster(name)
+            if cluster.sae_fingerprint != captured.sae_fingerprint:
+                raise Refusal(
+                    f"Cluster {name} is not of SAE {captured.sae_id}, which capture {self.record.id} has at layer "
+                    f'{layer}. list_assets(kind="cluster") shows each cluster\'s SAE and layer.'
+                )
+            return Unit(layer, cluster.features, name, cluster.definition["name"])
+        if name >= captured.n_features:
+            raise Refusal(f"Layer {layer} has features 0 to {captured.n_features - 1}, and no feature {name}.")
         return Unit(layer, (name,))
 
+    def top_tokens(self, unit: Unit, n: int = SHOWN_TOKENS) -> list[str]:
+        """A cluster's are its features' first tokens, then their second, and so on."""
+        lists = [self.table(unit.layer)["top_tokens"][feature].as_py() for feature in unit.features]
+        tokens = dict.fromkeys(tokens[rank] for rank in range(n) for tokens in lists if rank < len(tokens))
+        return [token[:SHOWN_TOKEN_CHARACTERS] for token in list(tokens)[:n]]
+
     def describe(self, unit: Unit) -> UnitView:
-        tokens = self.table(unit.layer)["top_tokens"][unit.name].as_py()[:SHOWN_TOKENS]
-        shown = [token[:SHOWN_TOKEN_CHARACTERS] for token in tokens]
-        return UnitView(layer=unit.layer, feature_idx=unit.name, top_tokens=shown)
+        feature = None if unit.cluster_id else unit.features[0]
+        return UnitView(
+            layer=unit.layer,
+            feature_idx=feature,
+            cluster_profile_id=unit.cluster_id,
+            label=unit.label or (None if feature is None else self.labels(unit.layer).get(feature)),
+            top_tokens=self.top_tokens(unit),
+        )
+
+    def events(self, units: Iterable[Unit]) -> dict[Unit, tuple[Array, Array]]:
+        """Where each unit fires, as ascending indices into the windows' tokens, and its values there."""
+        found, wanted = {}, list(units)
+        for layer in {unit.layer for unit in wanted}:
+            needed = np.zeros(self.record.at(layer).n_features, bool)
+            needed[[feature for unit in wanted if unit.layer == layer for feature in unit.features]] = True
+            parts = []
+            for at, columns in self.store.events(layer, self.record.n_shards, ["feature", "value"]):
+                kept = np.flatnonzero(needed[columns["feature"]])
+                parts.append((at[kept], columns["feature"][kept], columns["value"][kept]))
+            tokens, features, values = (np.concatenate(column) for column in zip(*parts, strict=True))
+            for unit in (unit for unit in wanted if unit.layer == layer):
+                own = np.isin(features, unit.features)
+                distinct, firsts = np.unique(tokens[own], return_index=True)
+                found[unit] = distinct, np.maximum.reduceat(values[own], firsts)
+        return found

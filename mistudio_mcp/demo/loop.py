@@ -10,6 +10,7 @@ from rich.console import Console
 from mistudio_mcp.demo import report
 from mistudio_mcp.demo.client import Session, connect
 from mistudio_mcp.demo.corpus import python_reference
+from mistudio_mcp.demo.tracing import upstream_of_best_target
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.settings import Settings
@@ -96,6 +97,26 @@ async def _loop(session: Session, model: str, corpus: str | None, saes: Sequence
     if validation["n_tested"]:
         reproduction = await session.job("Reproduce", "reproduce_validation", manifest_id=validation["manifest_id"])
 
+    circuit = await _test_circuit(session, run_id) if validation["n_passed"] else None
+
     report.show_capture(session.console, estimate, capture)
     report.show_discovery(session.console, run["report"])
     report.show_edges(session.console, attribution, validation, reproduction)
+    if circuit:
+        report.show_circuit(session.console, *circuit)
+
+
+async def _test_circuit(session: Session, run_id: str) -> tuple[Json, Json, list[str]] | None:
+    """Traces what feeds one feature, and returns that circuit, its faithfulness and its pictures."""
+    keys = await upstream_of_best_target(session, run_id)
+    if not keys:
+        return None
+    circuit = await session.call(
+        "build_circuit_from_discovery", run_id=run_id, name="Demo circuit", candidate_keys=keys
+    )
+    named = {"circuit_id": circuit["id"]}
+    target = max(circuit["members"], key=lambda member: member["layer"])["feature"]["meta"]["top_tokens"][0]
+    await session.call("update_circuit", **named, name=f"Upstream of the {target.strip() or target!r} feature")
+    faithfulness = await session.job("Test faithfulness", "run_circuit_faithfulness", **named)
+    paths = [(await session.call("render_circuit", **named, format=kind))["path"] for kind in ("png", "html")]
+    return await session.call("get_circuit", **named), faithfulness, paths

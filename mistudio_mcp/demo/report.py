@@ -94,3 +94,20 @@ def show_edges(console: Console, attribution: Json, validation: Json, reproducti
         "the skip connection carries; from 50%, the feature is mostly carried forward (persistence).",
         style="dim",
     )
+
+
+def show_circuit(console: Console, circuit: Json, faithfulness: Json, paths: list[str]) -> None:
+    facts = {"Size": f"{circuit['n_members']} features, {circuit['n_edges']} edges"}
+    for name in ("necessity", "sufficiency"):
+        if interval := faithfulness[f"{name}_interval"]:
+            facts[name.capitalize()] = (
+                f"{faithfulness[name]:.2f} (95% interval {interval[0]:.2f} to {interval[1]:.2f}); "
+                f"random features reach {faithfulness['control'][name]['max']:.2f}"
+            )
+    facts["Faithfulness"] = faithfulness["reason"]
+    facts["Evidence"] = ", ".join(
+        [f"rung {circuit['rung']}: {circuit['rung_language']}", *circuit["rung_manifest_ids"][:1]]
+    )
+    _facts(console, f"Circuit: {circuit['name']}", facts)
+    for name, path in zip(("Picture", "Page"), paths, strict=True):
+        console.print(f"  {name}: {path}", soft_wrap=True)

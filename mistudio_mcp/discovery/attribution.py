@@ -78,7 +78,7 @@ def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     return AttributionResult(
         run_id=record.id,
         n_scored=len(attempts),
-        n_supported=sum(attempt.passed for attempt in attempts),
+        n_supported=sum(bool(attempt.passed) for attempt in attempts),
         next=call("validate_circuit_edges", run_id=record.id, ordering="both"),
     )
 
@@ -161,4 +161,5 @@ def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
         "controls": scoring.controls,
     }
     draw = digest(sorted(prompts), scoring.controls)
-    return Attempt(Rung.ATTRIBUTION, task_id, draw, reason is None, reason is None, True, details)
+    passed = reason is None if len(sums) >= MIN_PROMPTS and threshold is not None else None
+    return Attempt(Rung.ATTRIBUTION, task_id, draw, passed, bool(passed), True, details)

@@ -19,6 +19,7 @@ from mistudio_mcp.discovery.schemas import (
     Stats,
     ValidationView,
 )
+from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import Rung, Standing
 from mistudio_mcp.schema import Json, call
@@ -52,22 +53,26 @@ class Edge:
         return cls(up, down, edge_identity(capture.record.model_fingerprint, ends[0], ends[1]))
 
 
-def edge_type(skip_share: float, standing: Standing) -> EdgeType:
-    """From the latest measured direct share, or else from the estimate."""
-    measured = (attempt.details["direct_share"] for attempt in reversed(standing.at(Rung.VALIDATED)))
-    share = next((share for share in measured if share is not None), skip_share)
+def _type_for(share: float) -> EdgeType:
     return "persistence" if share >= PERSISTENCE_SHARE else "computed"
+
+
+def edge_type(presumed: EdgeType, standing: Standing) -> EdgeType:
+    """From the latest measured direct share, if there is one."""
+    measured = (attempt.details["direct_share"] for attempt in reversed(standing.at(Rung.VALIDATED)))
+    return next((_type_for(share) for share in measured if share is not None), presumed)
 
 
 @dataclass(frozen=True)
 class Pair:
     edge: Edge
+    rank: int
     row: Json
     standing: Standing
 
     @property
     def type(self) -> EdgeType:
-        return edge_type(self.row["skip_share"], self.standing)
+        return edge_type(_type_for(self.row["skip_share"]), self.standing)
 
     @property
     def attribution(self) -> Json | None:
@@ -79,6 +84,7 @@ class RunView:
     def __init__(self, workspace: Workspace, record: DiscoveryRecord) -> None:
         self.record = record
         self.capture = CaptureView(workspace, workspace.catalog.get(CaptureRecord, record.capture_run_id))
+        self._numbering = Numbering(self.capture, record.clusters)
         self._workspace = workspace
         self._path = workspace.folder(record) / _FILE
 
@@ -101,14 +107,17 @@ class RunView:
         within = np.searchsorted(groups, ranks // _ROW_GROUP) * _ROW_GROUP + ranks % _ROW_GROUP
         rows = self._read(groups=groups.tolist()).take(within).to_pylist()
         edges = [
-            Edge.between(self.capture, *(self.capture.resolve(row[f"{e}_layer"], row[e]) for e in ("up", "down")))
+            Edge.between(self.capture, *(self._numbering.unit(row[f"{e}_layer"], row[e]) for e in ("up", "down")))
             for row in rows
         ]
         history = standings(self._workspace.catalog, [edge.identity for edge in edges])
-        return [Pair(*parts) for parts in zip(edges, rows, history, strict=True)]
+        return [Pair(*parts) for parts in zip(edges, ranks.tolist(), rows, history, strict=True)]
 
     def first(self, n: int) -> list[Pair]:
         return self._pairs(np.arange(min(n, self.record.n_candidates)))
+
+    def shortlisted_or_tested(self) -> list[Pair]:
+        return self._pairs(np.union1d(np.arange(self.record.n_candidates), self.record.tested_ranks).astype(int))
 
     def require_attribution(self) -> None:
         if not self.record.last_attribution_task:
@@ -124,8 +133,8 @@ class RunView:
         ranks = np.arange(self.record.n_candidates)
         if involving:
             up_layer, up, down_layer, down = self._keys()
-            upstream = (up_layer == involving.layer) & (up == involving.name)
-            ranks = np.flatnonzero(upstream | ((down_layer == involving.layer) & (down == involving.name)))
+            layer, number = involving.layer, self._numbering.number(involving)
+            ranks = np.flatnonzero(((up_layer == layer) & (up == number)) | ((down_layer == layer) & (down == number)))
         pairs = [pair for pair in self._pairs(ranks) if of_type in (None, pair.type)]
         if ordering == "attr":
             self.require_attribution()
@@ -136,8 +145,9 @@ class RunView:
         up_layer, up, down_layer, down = self._keys()
         ranks = []
         for key in dict.fromkeys(keys):
-            rows = np.flatnonzero(up == key[1])
-            rows = rows[(up_layer[rows] == key[0]) & (down_layer[rows] == key[2]) & (down[rows] == key[3])]
+            source, target = (self._numbering.number(self.capture.resolve(*end)) for end in (key[:2], key[2:]))
+            rows = np.flatnonzero(up == source)
+            rows = rows[(up_layer[rows] == key[0]) & (down_layer[rows] == key[2]) & (down[rows] == target)]
             if not len(rows):
                 raise Refusal(
                     f"{list(key)} is not a pair that survived FDR in run {self.record.id}. A key is [up_layer, "
@@ -169,11 +179,11 @@ def latest_validation(standing: Standing) -> ValidationView | None:
         return None
     latest = attempts[-1]
     return ValidationView(
-        verdict=standing.verdict(latest.passed),
-        passed=latest.passed,
+        verdict=standing.verdict(latest),
+        passed=bool(latest.passed),
         effect_size=latest.details["effect_size"],
         direct_share=latest.details["direct_share"],
         manifest_id=latest.source_id,
         attempts=len(attempts),
-        passes=sum(attempt.passed for attempt in attempts),
+        passes=sum(bool(attempt.passed) for attempt in attempts),
     )

@@ -4,6 +4,7 @@ from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.schemas import EdgeType, Ordering, RunAttribution, RunDiscovery
+from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.store.records import DiscoveryRecord
@@ -16,11 +17,8 @@ def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
         raise Refusal("Edges join two layers, and this capture has one. Call start_circuit_capture with more.")
     if arguments.positions == "attention":
         raise Refusal('This version mines same-position edges only. Use positions="same".')
-    if arguments.granularity == "cluster":
-        raise Refusal('This version mines single features only. Use granularity="feature".')
-    for seed in arguments.seed_refs or []:
-        capture.resolve(seed.layer, seed.feature_idx)
-    return Admission([capture.record.id])
+    clusters = [cluster for ids in Scope.of(capture, arguments).numbering.clusters.values() for cluster in ids]
+    return Admission([capture.record.id, *clusters], clusters)
 
 
 def usable_run(workspace: Workspace, run_id: str, force: bool) -> RunView:
@@ -43,4 +41,4 @@ def top_pairs(run: RunView, ordering: Ordering, of_type: EdgeType | None, k: int
 def admit_attribution(workspace: Workspace, arguments: RunAttribution) -> Admission:
     run = usable_run(workspace, arguments.run_id, arguments.force)
     top_pairs(run, "coact", arguments.edge_type, arguments.k)
-    return Admission([run.record.id])
+    return Admission([run.record.id], still_holds=lambda task: task.id == run.record.last_attribution_task)

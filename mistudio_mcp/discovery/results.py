@@ -13,7 +13,7 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
         return _list_runs(workspace, arguments)
     run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
     unit = arguments.involving
-    involving = run.capture.resolve(unit.layer, unit.feature_idx) if unit else None
+    involving = run.capture.resolve(unit.layer, unit.name) if unit else None
     pairs = run.select(arguments.ordering, arguments.edge_type, involving)
     shown, page = arguments.fit(map(run.describe, pairs[arguments.span]), len(pairs))
     if not arguments.include_candidates:

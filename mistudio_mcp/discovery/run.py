@@ -1,16 +1,11 @@
 """Running discovery on a capture, and writing its report."""
 
-from itertools import combinations
-
-import numpy as np
-
-from mistudio_mcp.assets.saes import directions
-from mistudio_mcp.capture.firings import load_firings, repeated_contexts, usable_tokens
 from mistudio_mcp.capture.listing import usable_capture, why_stale
-from mistudio_mcp.capture.units import CaptureView, Unit
-from mistudio_mcp.discovery.counting import Array, Firings, Text, row_dot_products
+from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.mining import Findings, Options, Partition, Table, mine, replicate
 from mistudio_mcp.discovery.pairs import FORMAT_VERSION, RunView, write_pairs
+from mistudio_mcp.discovery.partitions import load_partition
+from mistudio_mcp.discovery.persistence import skip_shares
 from mistudio_mcp.discovery.results import next_step
 from mistudio_mcp.discovery.schemas import (
     Caps,
@@ -24,44 +19,41 @@ from mistudio_mcp.discovery.schemas import (
     StageCounts,
     UncoveredSeed,
 )
+from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.evidence import SAME_POSITION_DISCLOSURE
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import abridged, leading
+from mistudio_mcp.schema import leading, recorded
 from mistudio_mcp.store.files import require_disk_space
 from mistudio_mcp.store.records import DiscoveryRecord, new_id
 
 FIRST_CANDIDATES = 10
-SHOWN_SEEDS = 40
+SHOWN_SEEDS = 30
 
 
 def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
     capture = CaptureView(job.workspace, usable_capture(job.workspace, arguments.capture_run_id, arguments.force))
-    seeds = list(dict.fromkeys(capture.resolve(ref.layer, ref.feature_idx) for ref in arguments.seed_refs or []))
+    scope = Scope.of(capture, arguments)
     job.progress(0.02, "Reading events.")
-    partition = load_partition(capture, heldout=False)
-    masks = {
-        layer: np.isin(np.arange(len(side.counts)), [seed.name for seed in seeds if seed.layer == layer])
-        for layer, side in partition.layers.items()
-    }
-    options = Options(
-        arguments.s_min, arguments.fdr_q, arguments.max_candidates, arguments.null_shuffles, masks if seeds else None
-    )
+    partition = load_partition(scope, heldout=False)
+    masks = scope.seed_masks()
+    options = Options(arguments.s_min, arguments.fdr_q, arguments.max_candidates, arguments.null_shuffles, masks)
     findings = mine(partition, options, job.phase(0.08, 0.78, "Testing pairs."))
-    uncovered = _uncovered(capture, partition, findings.survivors, seeds, arguments.s_min)
+    uncovered = _uncovered(scope, partition, findings.survivors, arguments.s_min)
     del partition
     progress = job.phase(0.78, 0.94, "Testing survivors on the held-out documents.")
-    heldout = load_partition(capture, heldout=True)
+    heldout = load_partition(scope, heldout=True)
     table = findings.survivors
     table |= replicate(heldout, table, progress)
     job.progress(0.95, "Writing the results.")
-    table["skip_share"] = _skip_shares(capture, table)
+    table["skip_share"] = skip_shares(scope.numbering, table)
 
-    report = _report(capture, arguments, findings, uncovered, has_heldout=heldout.text.n_tokens > 0)
+    report = _report(scope, arguments, findings, uncovered, has_heldout=heldout.text.n_tokens > 0)
     record = DiscoveryRecord(
         id=new_id("run"),
-        arguments=abridged(arguments),
+        arguments=recorded(arguments),
         format_version=FORMAT_VERSION,
         capture_run_id=capture.record.id,
+        clusters=scope.numbering.clusters,
         n_candidates=report.counts_by_stage.candidates,
         report=report.model_dump(mode="json"),
     )
@@ -78,56 +70,22 @@ def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
     )
 
 
-def load_partition(capture: CaptureView, heldout: bool) -> Partition:
-    windows = capture.store.windows
-    keep = usable_tokens(capture) & (np.repeat(windows.heldout, np.diff(windows.starts)) == heldout)
-    lengths = np.add.reduceat(keep, windows.starts[:-1], dtype=np.int64)
-    starts = np.concatenate([[0], np.cumsum(lengths[lengths > 0])])
-    repeats = repeated_contexts(windows, np.flatnonzero(lengths))
-    text = Text(starts, windows.document[lengths > 0], windows.token_ids[keep], repeats[keep])
-    return Partition(text, {layer: Firings(load_firings(capture, layer, keep)) for layer in capture.layers})
-
-
-def _skip_shares(capture: CaptureView, table: Table) -> Array:
-    """The share of the downstream activation that the skip connection alone would deliver."""
-
-    def mean_activation(layer: int) -> Array:
-        """In model units."""
-        mean = capture.statistic(layer, "sum") / np.maximum(1, capture.statistic(layer, "events"))
-        scaled: Array = mean * capture.record.at(layer).mean_scale
-        return scaled
-
-    shares = np.zeros(len(table["up"]), np.float32)
-    for up_layer, down_layer in combinations(capture.layers, 2):
-        decoder = directions(capture.workspace, capture.sae(up_layer), "decoder")
-        encoder = directions(capture.workspace, capture.sae(down_layer), "encoder")
-        rows = np.flatnonzero((table["up_layer"] == up_layer) & (table["down_layer"] == down_layer))
-        up, down = table["up"][rows], table["down"][rows]
-        (ups, up_rows), (downs, down_rows) = (np.unique(units, return_inverse=True) for units in (up, down))
-        slopes = row_dot_products(
-            decoder[ups].astype(np.float32), encoder[downs].astype(np.float32), up_rows, down_rows
-        )
-        shares[rows] = slopes * mean_activation(up_layer)[up] / mean_activation(down_layer)[down]
-    return shares
-
-
-def _uncovered(
-    capture: CaptureView, partition: Partition, survivors: Table, seeds: list[Unit], s_min: int
-) -> list[UncoveredSeed]:
+def _uncovered(scope: Scope, partition: Partition, survivors: Table, s_min: int) -> list[UncoveredSeed]:
     uncovered = []
-    for seed in seeds:
-        ends = ((survivors[f"{e}_layer"] == seed.layer) & (survivors[e] == seed.name) for e in ("up", "down"))
+    for seed in scope.seeds:
+        number = scope.numbering.number(seed)
+        ends = ((survivors[f"{end}_layer"] == seed.layer) & (survivors[end] == number) for end in ("up", "down"))
         if not any(end.any() for end in ends):
-            count = partition.layers[seed.layer].counts[seed.name]
+            count = partition.layers[seed.layer].counts[number]
             reason = f"fires {count} times, under s_min" if count < s_min else "no partner survived"
-            uncovered.append(UncoveredSeed(**capture.describe(seed).model_dump(), reason=reason))
+            uncovered.append(UncoveredSeed(**scope.capture.describe(seed).model_dump(), reason=reason))
     return uncovered
 
 
 def _report(
-    capture: CaptureView, arguments: RunDiscovery, findings: Findings, uncovered: list[UncoveredSeed], has_heldout: bool
+    scope: Scope, arguments: RunDiscovery, findings: Findings, uncovered: list[UncoveredSeed], has_heldout: bool
 ) -> Report:
-    table, audit = findings.survivors, findings.audit
+    capture, table, audit = scope.capture, findings.survivors, findings.audit
     n_survivors = len(table["up"])
     n_candidates = min(n_survivors, arguments.max_candidates)
 
@@ -164,12 +122,17 @@ def _report(
             candidates_truncated=n_survivors > n_candidates,
             beyond_shortlist=n_survivors - n_candidates,
             units=[
-                {"layer": at.layer, "all": at.n_features, "eligible": findings.eligible_units[at.layer]}
+                {
+                    "layer": at.layer,
+                    "features": at.n_features,
+                    "clusters": len(scope.numbering.clusters.get(at.layer, [])),
+                    "eligible": findings.eligible_units[at.layer],
+                }
                 for at in capture.record.layers
             ],
             duplicate_windows_ignored=capture.record.n_duplicate_windows,
         ),
-        uncovered_seeds=uncovered[:SHOWN_SEEDS],
+        uncovered_seeds=leading(uncovered[:SHOWN_SEEDS], 4500),
         n_uncovered_seeds=len(uncovered),
         lag0_disclosure=SAME_POSITION_DISCLOSURE,
         stale_override=why_stale(capture.workspace, capture.record),

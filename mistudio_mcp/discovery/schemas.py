@@ -9,7 +9,7 @@ from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page,
 
 EdgeType = Literal["computed", "persistence", "attention_mediated"]
 Ordering = Literal["coact", "attr"]
-CandidateKey = tuple[Index, Index, Index, Index]
+CandidateKey = tuple[Index, Index | Id, Index, Index | Id]
 CandidateKeys = Annotated[list[CandidateKey], Field(min_length=1, max_length=200)]
 
 
@@ -17,7 +17,7 @@ class RunDiscovery(Arguments):
     capture_run_id: Id
     """A completed capture with two or more layers."""
     granularity: Literal["feature", "cluster"] | None = None
-    """Default: feature."""
+    """cluster: saved clusters stand in for their features. Default: cluster if a seed is one, else feature."""
     mode: Literal["open", "seeded"] = "open"
     """open: every pair. seeded: the upstream and downstream partners of `seed_refs`."""
     seed_refs: list[UnitRef] | None = Field(default=None, max_length=200)
@@ -105,7 +105,7 @@ class Caps(Model):
     beyond_shortlist: int
     """Survivors that only `involving` and `candidate_keys` reach."""
     units: list[Json]
-    """Per layer: all units, and those that fire at least s_min times. No other unit cap applies."""
+    """Per layer: its features, its clusters, and the units that fire s_min times. No other cap applies."""
     duplicate_windows_ignored: int
     """Repeats of a window, which are counted once."""
 
@@ -130,7 +130,7 @@ class Survival(Model):
 
 class ValidationSummary(Model):
     by_ordering: dict[str, Survival]
-    """Under coact, attr, or selected for candidate_keys."""
+    """Under coact, attr, or selected for candidate_keys and circuits."""
     uplift: Number | None
     """The attr rate minus the coact rate, at equal k and settings."""
     uplift_interval: tuple[Number, Number] | None
@@ -153,7 +153,7 @@ class Report(Model):
     caps: Caps
     """All that was left out."""
     uncovered_seeds: list[UncoveredSeed]
-    """Seeds without a partner (the first 40)."""
+    """Seeds without a partner (the first 30). In an open run at cluster granularity, each cluster is a seed."""
     n_uncovered_seeds: int
     """How many there are."""
     lag0_disclosure: str

@@ -1,10 +1,12 @@
 """An intervention: a site, some positions and an edit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
+
+Edit = Literal["subtract", "add", "replace"]
 
 
 @dataclass(frozen=True)
@@ -12,15 +14,17 @@ class Intervention:
     layer: int
     """The edit is made to this block's output."""
     positions: Sequence[int]
-    edit: Literal["subtract", "add", "replace"]
-    vectors: Tensor
-    """In model units: one row a position, or one for all."""
+    edit: Edit
+    vectors: Tensor | Callable[[Tensor], Tensor]
+    """In model units: one row a position, or one for all. A function gets the residuals at those positions
+    as the earlier interventions have left them."""
 
     def edited(self, values: Tensor) -> Tensor:
         """What becomes of `values`, the residuals at this intervention's positions."""
+        vectors = self.vectors if isinstance(self.vectors, Tensor) else self.vectors(values)
         if self.edit == "replace":
-            return self.vectors.expand_as(values).to(values.dtype)
-        return (values + self.vectors if self.edit == "add" else values - self.vectors).to(values.dtype)
+            return vectors.expand_as(values).to(values.dtype)
+        return (values + vectors if self.edit == "add" else values - vectors).to(values.dtype)
 
 
 def apply_interventions(residual: Tensor, layer: int, rows: Sequence[Sequence[Intervention]]) -> Tensor:

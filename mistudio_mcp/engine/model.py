@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -30,7 +31,7 @@ class LanguageModel:
         self.dtype: torch.dtype = getattr(torch, dtype)
         try:
             self._load(folder)
-        except (ValueError, OSError, KeyError, NotImplementedError) as error:
+        except (ValueError, OSError, KeyError, NotImplementedError, SafetensorError) as error:
             raise Refusal(
                 f"{folder} does not hold a decoder-only model that transformer-lens can load without "
                 f"remote code: {describe_failure(error)}"
@@ -59,16 +60,19 @@ class LanguageModel:
             # transformers would fill them with random numbers.
             raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, **local)
+        if not self.tokenize(["a"])[0]:  # transformers makes up an empty one.
+            raise ValueError("it has no tokenizer")
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise ValueError("its tokenizer cannot be written as a tokenizer.json")
         self._bridge: Any = TransformerBridge.boot_transformers(
             str(folder), hf_model=weights, tokenizer=copy.deepcopy(self.tokenizer), device=self.device
         )
         self._bridge.original_model.eval().requires_grad_(False)
 
-    @property
-    def bos_id(self) -> int | None:
-        """As in transformer-lens, a model without a BOS token starts with its EOS token."""
+    def prefix(self, prepend_bos: bool) -> list[int]:
+        """What each window starts with. As in transformer-lens, EOS serves a model that has no BOS token."""
         ids = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
-        return next((token for token in ids if token is not None), None)
+        return [token for token in ids if token is not None and prepend_bos][:1]
 
     @cached_property
     def _special_ids(self) -> Tensor:
@@ -120,8 +124,26 @@ class LanguageModel:
                 self._skip_blocks(*resume, undo)
             self._forward(tokens)
 
-    def _forward(self, tokens: Tensor) -> None:
-        self._bridge.original_model(input_ids=tokens, use_cache=False)
+    def logits(self, residuals: Tensor) -> Tensor:
+        """From rows of the last block's output, through the model's own final norm and head."""
+        with ExitStack() as undo:
+            self._skip_blocks(len(self.blocks) - 1, residuals[:, None], undo)
+            return self._forward(residuals.new_zeros((len(residuals), 1), dtype=torch.long))[:, 0].float()
+
+    def unembedding(self) -> Tensor:
+        """[vocabulary, d_model]: what a direction adds to each logit, up to the final norm's scale."""
+        rows: Tensor = self._bridge.original_model.get_output_embeddings().weight[: len(self.tokenizer)]
+        if rows.shape[1] != self.d_model:  # A projection lies in between, as in OPT-350m.
+            return rows.new_zeros((0, self.d_model))
+        if norm := getattr(self._bridge, "ln_final", None):
+            # A vector of mean 0 and variance 1 passes any norm unscaled, and so shows its gain.
+            signs = rows.new_tensor([1, -1]).repeat(self.d_model)[None, None, : self.d_model]
+            rows = rows * ((norm(signs) - norm(-signs)) / (2 * signs))[0, 0]
+        return rows - rows.mean(1, keepdim=True) if self.has_layer_norm else rows
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._bridge.original_model(input_ids=tokens, use_cache=False).logits
+        return logits
 
     def _skip_blocks(self, layer: int, residual: Tensor, undo: ExitStack) -> None:
         # transformer-lens's own start_at_layer still computes the earlier blocks.

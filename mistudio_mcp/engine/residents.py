@@ -14,7 +14,7 @@ class Residents:
     def __init__(self, device: str) -> None:
         self.device = resolve_device(device)
         self._models: dict[tuple[str, str], LanguageModel] = {}
-        self._saes: dict[str, SaeAdapter] = {}
+        self._saes: dict[tuple[str, bool], SaeAdapter] = {}
 
     def model(self, fingerprint: str, folder: Path, dtype: str) -> LanguageModel:
         if (fingerprint, dtype) not in self._models:
@@ -23,13 +23,13 @@ class Residents:
         return self._models[fingerprint, dtype]
 
     def sae(self, fingerprint: str, folder: Path, centered: bool) -> SaeAdapter:
-        adapter = self._saes.pop(fingerprint, None)
+        adapter = self._saes.pop((fingerprint, centered), None)
         if adapter is None:
             self._saes = dict(list(self._saes.items())[1 - KEPT_SAES :])
             size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
             require_memory(self.device, size, "An SAE", "Use fewer layers or narrower SAEs.")
             adapter = SaeAdapter.load(folder, centered, self.device)
-        self._saes[fingerprint] = adapter
+        self._saes[fingerprint, centered] = adapter
         return adapter
 
     def unload(self) -> None:

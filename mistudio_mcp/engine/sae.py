@@ -83,6 +83,10 @@ class SaeAdapter:
             activations = activations - activations.new_tensor(keep)
         return activations @ self.decoder[list(features)] * self.scale(residual)[..., None]
 
+    def masked_contribution(self, residual: Tensor, mask: Tensor) -> Tensor:
+        """The same for the features marked in `mask`, however many."""
+        return (self.activations(residual) * mask) @ self.decoder * self.scale(residual)[..., None]
+
     def matched_vectors(self, contribution: Tensor, controls: Sequence[int]) -> Tensor:
         """[1 + controls, tokens, d_model]: the contribution, then each control's direction at its norm."""
         directions = normalize(self.decoder[list(controls)], dim=-1)

@@ -19,7 +19,7 @@ from mistudio_mcp.evidence import describe_failure
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.jobs.lease import DeviceLease
 from mistudio_mcp.jobs.tasks import Task, Tasks
-from mistudio_mcp.schema import abridged
+from mistudio_mcp.schema import recorded
 from mistudio_mcp.store.files import digest
 from mistudio_mcp.store.records import new_id
 from mistudio_mcp.store.workspace import Workspace
@@ -52,18 +52,16 @@ class Executor:
         thread.start()
         self._threads.append(thread)
 
-    def submit(
-        self, tool: str, arguments: BaseModel, admission: Admission, work: Work, reuse_result: bool = True
-    ) -> Task:
+    def submit(self, tool: str, arguments: BaseModel, admission: Admission, work: Work) -> Task:
         """Queues `work`, unless the same call on the same inputs already has a task."""
         call_key = digest(tool, arguments.model_dump(mode="json"), admission.inputs)
         catalog = self.workspace.catalog
         with catalog.transaction():
-            if task := self.tasks.same_call(call_key, reuse_result):
+            if task := self.tasks.same_call(call_key, admission.still_holds):
                 return task
             if gone := [needed for needed in admission.needs if not catalog.kind_of(needed)]:
                 raise Refusal(f"{gone[0]} was just deleted. Call list_assets() to see what remains.")
-            task = self.tasks.add(tool, abridged(arguments), call_key, self._owner, admission.needs)
+            task = self.tasks.add(tool, recorded(arguments), call_key, self._owner, admission.needs)
         self._queue.put((task.id, work))
         return task
 

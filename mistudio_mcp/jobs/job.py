@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mistudio_mcp.errors import Cancelled
-from mistudio_mcp.jobs.tasks import Tasks
+from mistudio_mcp.jobs.tasks import Task, Tasks
 from mistudio_mcp.store.records import Record
 from mistudio_mcp.store.workspace import Workspace
 
@@ -28,6 +28,8 @@ class Admission:
     """Records that may not be deleted while the job is queued or running."""
     inputs: object = None
     """Whatever beside the arguments would change the result, as JSON."""
+    still_holds: Callable[[Task], bool] = lambda _: True
+    """Whether a completed task of the same call, whose records exist, still gives the right answer."""
 
 
 class Job:
@@ -110,6 +112,12 @@ class Job:
             if not self._tasks.update(self.task_id, outputs=[record.id]):
                 raise Cancelled
             self.catalog.put(record)
+        self.cleanup.callback(self._remove_if_deleted, record)
+
+    def _remove_if_deleted(self, record: Record) -> None:
+        """After a cancel the record can be deleted while this job is still writing its last file."""
+        if not self.catalog.kind_of(record.id):
+            shutil.rmtree(self.workspace.folder(record), ignore_errors=True)
 
     def _report(self) -> None:
         if not self._tasks.update(self.task_id, progress=self._fraction, message=self._message):

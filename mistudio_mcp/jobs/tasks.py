@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from typing import Literal
 
 from filelock import FileLock, Timeout
@@ -89,12 +90,16 @@ class Tasks:
         self._interrupt_orphans()
         return self._select(_ACTIVE)
 
-    def same_call(self, call_key: str, reuse_result: bool) -> Task | None:
+    def require_unused(self, record_id: str) -> None:
+        if busy := [task.id for task in self.active() if record_id in (*task.needs, *task.outputs)]:
+            raise Refusal(f"{record_id} is in use by {', '.join(busy)}. Wait for that, or call cancel_task.")
+
+    def same_call(self, call_key: str, reusable: Callable[[Task], bool]) -> Task | None:
         """The task that a repeated call is answered with."""
         self._interrupt_orphans()
         for task in self._select("call_key = ? ORDER BY rowid DESC LIMIT 1", call_key):
             in_place = task.status == "completed" and all(map(self._catalog.kind_of, task.outputs))
-            if task.active or (reuse_result and in_place):
+            if task.active or (in_place and reusable(task)):
                 return task
         return None
 

@@ -1,5 +1,6 @@
 """The MCP server. It uses the SDK's low-level class, since the high-level one drops unknown arguments."""
 
+import base64
 import logging
 from collections.abc import Set
 from functools import cache
@@ -52,10 +53,10 @@ def create_server(executor: Executor, categories: Set[Category]) -> Server[Any]:
         except Exception as error:
             logger.exception("%s failed", params.name)
             return _error(f"{params.name} failed; the server's log has more. {describe_failure(error)}")
-        return types.CallToolResult(
-            content=[types.TextContent(text=result.model_dump_json())],
-            structured_content=result.model_dump(mode="json"),
-        )
+        content: list[types.ContentBlock] = [types.TextContent(text=result.model_dump_json())]
+        if png := getattr(result, "png", None):
+            content.insert(0, types.ImageContent(data=base64.b64encode(png).decode(), mime_type="image/png"))
+        return types.CallToolResult(content=content, structured_content=result.model_dump(mode="json"))
 
     return Server(
         "mistudio-mcp",

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, create_model
 
 from mistudio_mcp import registry
 from mistudio_mcp.jobs.tasks import Status, Task
-from mistudio_mcp.schema import Arguments, Json, Number, Result, call
+from mistudio_mcp.schema import Arguments, Json, Number, Result, abridged, call
 from mistudio_mcp.server.tool import ADDS, Call, Tool
 from mistudio_mcp.settings import Category
 
@@ -48,6 +48,7 @@ class TaskView(Result, Generic[R]):
 
 
 def view(task: Task) -> TaskView[Json]:
+    task = task.model_copy(update={"arguments": abridged(task.arguments)})
     advice: str | None
     if task.active:
         advice = call("get_task_status", task_id=task.id)

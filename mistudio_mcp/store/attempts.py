@@ -1,4 +1,4 @@
-"""The history of tests on each edge. It is append-only and outlives runs and captures."""
+"""The tests made on each edge and circuit structure. They are append-only, and outlive runs and captures."""
 
 import json
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ End = tuple[str, Sequence[int]]
 """An SAE's fingerprint and the features that make up one end of an edge."""
 
 
-def edge_identity(model_fingerprint: str, up: End, down: End) -> str:
-    return digest(model_fingerprint, up[0], sorted(up[1]), down[0], sorted(down[1]), "same")
+def edge_identity(model_fingerprint: str, up: End, down: End, positions: str = "same") -> str:
+    return digest(model_fingerprint, up[0], sorted(up[1]), down[0], sorted(down[1]), positions)
 
 
 def record_attempt(catalog: Catalog, edge: str, attempt: Attempt) -> None:
@@ -34,6 +34,14 @@ def standings(catalog: Catalog, edges: Sequence[str]) -> list[Standing]:
     )
     for edge, rung, source, draw, passed, meets, strict, details in rows.fetchall():
         history[edge].append(
-            Attempt(Rung(rung), source, draw, bool(passed), bool(meets), bool(strict), json.loads(details))
+            Attempt(
+                Rung(rung),
+                source,
+                draw,
+                None if passed is None else bool(passed),
+                bool(meets),
+                bool(strict),
+                json.loads(details),
+            )
         )
     return [Standing(history[edge]) for edge in edges]

@@ -78,7 +78,7 @@ class Catalog:
             )
         return record_type.model_validate_json(row[1])
 
-    def find(self, record_type: type[R], **equal: str | bool | None) -> list[R]:
+    def find(self, record_type: type[R], **equal: str | int | None) -> list[R]:
         """Records whose named fields have these values, newest first."""
         conditions = "".join(f" AND json_extract(body, '$.{field}') IS ?" for field in equal)
         rows = self.db.execute(
@@ -86,6 +86,9 @@ class Catalog:
             [record_type.kind, *equal.values()],
         )
         return [record_type.model_validate_json(body) for (body,) in rows.fetchall()]
+
+    def get_if_present(self, record_type: type[R], record_id: str | None) -> R | None:
+        return self.get(record_type, record_id) if record_id and self.kind_of(record_id) == record_type.kind else None
 
     def kind_of(self, record_id: str) -> str | None:
         row = self.db.execute("SELECT kind FROM records WHERE id = ?", [record_id]).fetchone()

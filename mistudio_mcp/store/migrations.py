@@ -6,7 +6,7 @@ migrations = Migrations("catalog")
 
 
 @migrations()
-def v1_records_tasks_and_attempts(db: Database) -> None:
+def v1_records_tasks_attempts_and_labels(db: Database) -> None:
     db.execute("CREATE TABLE records (id TEXT PRIMARY KEY, kind TEXT NOT NULL, body TEXT NOT NULL)")
     db.execute("CREATE INDEX records_by_kind ON records (kind)")
     db.execute(
@@ -27,7 +27,12 @@ def v1_records_tasks_and_attempts(db: Database) -> None:
     db.execute(
         """CREATE TABLE attempts (
             id INTEGER PRIMARY KEY, edge TEXT NOT NULL, rung INTEGER NOT NULL, source_id TEXT NOT NULL,
-            draw TEXT NOT NULL, passed INTEGER NOT NULL, meets_defaults INTEGER NOT NULL,
+            draw TEXT NOT NULL, passed INTEGER, meets_defaults INTEGER NOT NULL,
             strict INTEGER NOT NULL, details TEXT NOT NULL, created_at TEXT NOT NULL)"""
     )
     db.execute("CREATE INDEX attempts_by_edge ON attempts (edge)")
+    db.execute(
+        """CREATE TABLE labels (
+            sae_fingerprint TEXT NOT NULL, feature INTEGER NOT NULL, label TEXT NOT NULL,
+            PRIMARY KEY (sae_fingerprint, feature))"""
+    )

@@ -94,12 +94,33 @@ class DatasetRecord(Record):
     notes: list[str]
 
 
+class ClusterRecord(Record):
+    """Never changed, so that runs and circuits can refer to it by id."""
+
+    kind = "cluster"
+    lookup = 'list_assets(kind="cluster")'
+
+    sae_id: str | None
+    """None for an imported cluster whose SAE is unknown here."""
+    sae_fingerprint: str | None
+    definition: Json
+    """A cluster definition, version 1."""
+
+    def needs(self) -> list[str]:
+        return [self.sae_id] if self.sae_id else []
+
+    @property
+    def features(self) -> tuple[int, ...]:
+        return tuple(sorted(member["feature_idx"] for member in self.definition["members"]))
+
+
 class CapturedLayer(Model):
     layer: int
     sae_id: str
     sae_fingerprint: str
     n_features: int
     threshold: float
+    median_norm: float
     outlier_norm: float
     events: int = 0
     l0: float | None = None
@@ -133,10 +154,16 @@ class CaptureRecord(Record):
     n_tokens_cut: int
     n_special_tokens: int = 0
     n_outlier_tokens: int = 0
+    n_counted_tokens: int = 0
     bytes: int = 0
 
     def needs(self) -> list[str]:
         return [self.model_id, self.dataset_id, *(layer.sae_id for layer in self.layers)]
+
+    @property
+    def fingerprints(self) -> dict[int, str]:
+        """Of the SAE at each layer."""
+        return {captured.layer: captured.sae_fingerprint for captured in self.layers}
 
     def at(self, layer: int) -> CapturedLayer:
         return next(captured for captured in self.layers if captured.layer == layer)
@@ -150,10 +177,36 @@ class DiscoveryRecord(Record):
     capture_run_id: str
     n_candidates: int
     report: Json
+    clusters: dict[int, list[str]] = Field(default_factory=dict)
+    """Per layer. In the pairs, the unit numbered n_features + i is the i-th of these."""
     last_attribution_task: str | None = None
+    tested_ranks: list[int] = Field(default_factory=list)
+    """The pairs that validation has tested through this run."""
 
     def needs(self) -> list[str]:
-        return [self.capture_run_id]
+        return [self.capture_run_id, *(cluster for ids in self.clusters.values() for cluster in ids)]
+
+
+class CircuitRecord(Record):
+    kind = "circuit"
+    lookup = "list_circuits()"
+
+    definition: Json
+    """A circuit definition, version 1. Any rung in it is a claim: measured ones are derived from attempts."""
+    bindings: dict[int, str]
+    """The registered SAE of each layer that has one."""
+    granularity: str
+    capture_run_id: str | None = None
+    discovery_run_id: str | None = None
+    promoted: bool = False
+    updated_at: str = Field(default_factory=now)
+    structure_revision: int = 0
+    """Counts the edits of its features, edges and SAEs."""
+    faithfulness_manifests: list[str] = Field(default_factory=list)
+    """Those measured since the last such edit, oldest first."""
+
+    def needs(self) -> list[str]:
+        return list(self.bindings.values())
 
 
 class ManifestRecord(Record):

@@ -17,6 +17,7 @@ class Workspace:
         self.home = home.resolve()
         self.locks = self.home / "locks"
         self.inbox = self.home / "inbox"
+        self.exports = self.home / "exports"
         self.locks.mkdir(exist_ok=True)
         self.inbox.mkdir(exist_ok=True)
         self.readable = list(dict.fromkeys(folder.resolve() for folder in [*readable, self.inbox]))
@@ -47,6 +48,8 @@ class Workspace:
 
     def locate(self, source: str) -> Path | None:
         """The readable file or folder that `source` names, or None if it can only be a hub id."""
+        if max(map(len, Path(source).parts), default=0) > 200:
+            raise Refusal("`source` is too long for a file name or a hub id. Text itself goes in `texts`.")
         path = Path(source).expanduser() if source.startswith(("~/", "~\\")) else Path(source)
         if path.is_absolute():
             if self.confine(path).exists():

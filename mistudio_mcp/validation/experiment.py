@@ -6,9 +6,11 @@ from mistudio_mcp import evidence
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.sampling import EdgeSampler, edge_rng
+from mistudio_mcp.discovery.schemas import EdgeType
 from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung, Standing
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.files import digest
+from mistudio_mcp.validation.request import Target
 from mistudio_mcp.validation.schemas import EdgeResult, ValidateEdges
 from mistudio_mcp.validation.suppression import Design, PromptDesign
 from mistudio_mcp.validation.verdict import Effect, Measurements, summarize
@@ -19,7 +21,7 @@ SHOWN_HISTORY = 20
 @dataclass
 class Experiment:
     edge: Edge
-    skip_share: float
+    type: EdgeType
     arguments: ValidateEdges
     design: Design
     prompts: list[PromptDesign]
@@ -27,9 +29,8 @@ class Experiment:
     measured: Measurements | None = None
 
     @classmethod
-    def plan(
-        cls, sampler: EdgeSampler, edge: Edge, skip_share: float, standing: Standing, arguments: ValidateEdges
-    ) -> "Experiment":
+    def plan(cls, sampler: EdgeSampler, target: Target, arguments: ValidateEdges) -> "Experiment":
+        edge, standing = target.edge, target.standing
         settings = (arguments.seed, arguments.prompts_per_edge, arguments.null_samples, arguments.baseline)
         rng, windows = edge_rng(edge, "validation", *settings), sampler.windows
         spent = {text for attempt in standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
@@ -60,11 +61,13 @@ class Experiment:
             null_features=sampler.controls(edge, arguments.null_samples, rng),
             scale=sampler.scale(edge.down),
         )
-        return cls(edge, skip_share, arguments, design, prompts, sampler.cofire_rate(edge))
+        return cls(edge, target.type, arguments, design, prompts, sampler.cofire_rate(edge))
 
     @property
     def obstacle(self) -> str | None:
         """Why the edge cannot be tested."""
+        if self.type == "attention_mediated":
+            return "this version tests same-position edges only"
         if len(self.prompts) < MIN_PROMPTS:
             return f"the two fire together in {len(self.prompts)} distinct contexts, and {MIN_PROMPTS} are needed"
         if len(self.design.null_features) < MIN_NULL_SAMPLES:
@@ -91,7 +94,7 @@ class Experiment:
             return None
         texts = sorted((prompt.tokens, prompt.positions) for prompt in self.prompts)
         draw = digest(texts, self.design.null_features, self.arguments.baseline)
-        details = {"effect_size": effect.effect_size, "direct_share": effect.direct_share}
+        details = {**asdict(effect), "n_prompts": len(self.prompts)}
         return Attempt(
             Rung.VALIDATED, manifest_id, draw, bool(self.passed), effect.meets_defaults, self._strict, details
         )
@@ -100,7 +103,7 @@ class Experiment:
         if (effect := self.effect) is None:
             return f"{evidence.NOT_TESTABLE}: {self.obstacle}"
         why = effect.shortfall(self.arguments.sign_frac, self.arguments.min_effect)
-        verdict = standing.verdict(passed=why is None)
+        verdict = standing.verdict(standing.at(Rung.VALIDATED)[-1])
         if verdict == evidence.PASSED_WITHOUT_RUNG:
             why = "most attempts must pass" if self._strict else "the thresholds are looser than the defaults"
         return f"{verdict}: {why}" if why else verdict
@@ -110,7 +113,7 @@ class Experiment:
         return EdgeResult(
             up=capture.describe(self.edge.up),
             down=capture.describe(self.edge.down),
-            type=edge_type(self.skip_share, standing),
+            type=edge_type(self.type, standing),
             passed=bool(self.passed),
             reason=self._reason(standing),
             n_prompts=n,

@@ -3,7 +3,7 @@
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.manifests import manifest_path, read_payload
-from mistudio_mcp.store.records import DiscoveryRecord, ManifestRecord
+from mistudio_mcp.store.records import CircuitRecord, DiscoveryRecord, ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.schemas import GetManifest, ListManifests, Manifest, Manifests, ManifestSummary
 
@@ -42,12 +42,10 @@ def list_manifests(workspace: Workspace, arguments: ListManifests) -> Manifests:
         "manifest_kind": arguments.kind,
     }
     records = workspace.catalog.find(ManifestRecord, **{name: value for name, value in wanted.items() if value})
-    # A deleted run keeps its manifests, so an id is only unknown if it has none either.
-    run_id = arguments.discovery_run_id
-    if run_id and not workspace.catalog.find(ManifestRecord, discovery_run_id=run_id):
-        workspace.catalog.get(DiscoveryRecord, run_id)
-    if arguments.circuit_id and not records:
-        raise Refusal(f"There is no circuit {arguments.circuit_id!r}. Call list_validation_manifests() for all.")
+    # A deleted run or circuit keeps its manifests, so an id is only unknown if it has none either.
+    for record_type, field in ((DiscoveryRecord, "discovery_run_id"), (CircuitRecord, "circuit_id")):
+        if (origin := wanted[field]) and not workspace.catalog.find(ManifestRecord, **{field: origin}):
+            workspace.catalog.get(record_type, origin)
     summaries = (
         ManifestSummary(kind=record.manifest_kind, **record.model_dump()) for record in records[arguments.span]
     )

@@ -1,33 +1,37 @@
-"""What a manifest says about its model and SAEs, and finding them again from that."""
+"""What a manifest says about its model and SAEs, finding them again from that, and storing the manifest."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
 
 from mistudio_mcp import __version__
+from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import Json, call
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import Json, call, recorded
 from mistudio_mcp.store.catalog import Catalog
-from mistudio_mcp.store.records import ModelRecord, SaeRecord
+from mistudio_mcp.store.manifests import write_manifest
+from mistudio_mcp.store.records import ManifestRecord, ModelRecord, SaeRecord
+
+if TYPE_CHECKING:
+    from mistudio_mcp.engine.runner import Runner
+    from mistudio_mcp.engine.sae import SaeAdapter
 
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "sae-lens", "numpy")
+_SAE_FIELDS = {"id", "layer", "hook_name", "source", "sae_name", "fingerprint", "centered"}
 
 
-def environment(device: object) -> Json:
-    versions = {"mistudio-mcp": __version__, **{name: version(name) for name in _LIBRARIES}}
-    return {"device": str(device), "versions": versions}
-
-
-def describe_assets(model: ModelRecord, saes: Sequence[SaeRecord]) -> Json:
+def describe_sources(job: Job, capture: CaptureView, layers: Sequence[int]) -> Json:
+    model = job.catalog.get(ModelRecord, capture.record.model_id)
     return {
         "model": model.model_dump(include={"id", "source", "revision", "dtype", "fingerprint"}),
-        "saes": [
-            sae.model_dump(include={"id", "layer", "hook_name", "source", "sae_name", "fingerprint"}) for sae in saes
-        ],
+        "saes": [capture.sae(layer).model_dump(include=_SAE_FIELDS) for layer in layers],
+        "capture": capture.record.model_dump(include={"id", "dataset_id", "dataset_fingerprint", "split"}),
     }
-
-
-def fingerprints(provenance: Json) -> list[str]:
-    return [asset["fingerprint"] for asset in [provenance["model"], *provenance["saes"]]]
 
 
 def find_assets(catalog: Catalog, provenance: Json) -> tuple[ModelRecord, list[SaeRecord]]:
@@ -45,5 +49,40 @@ def find_assets(catalog: Catalog, provenance: Json) -> tuple[ModelRecord, list[S
                 f"The manifest's SAE for layer {sae['layer']} (fingerprint {sae['fingerprint']}, from {origin}) "
                 "is not registered. Register the same weights again."
             )
-        saes.append(found[0])
+        saes.append(next((record for record in found if record.id == sae["id"]), found[0]))
     return models[0], saes
+
+
+def load_assets(job: Job, provenance: Json) -> tuple["Runner", dict[int, "SaeAdapter"]]:
+    from mistudio_mcp.engine.runner import Runner
+
+    model, saes = find_assets(job.catalog, provenance)
+    return Runner(load_model(job, model)), {sae.layer: load_sae(job, sae) for sae in saes}
+
+
+def keep_manifest(
+    job: Job,
+    manifest_id: str,
+    kind: str,
+    arguments: BaseModel,
+    provenance: Json,
+    sections: Json,
+    summary: Json,
+    discovery_run_id: str | None = None,
+    circuit_id: str | None = None,
+) -> None:
+    """Seals the job. `summary` is what lists show."""
+    versions = {"mistudio-mcp": __version__, **{name: version(name) for name in _LIBRARIES}}
+    provenance = provenance | {"device": str(job.device.device), "versions": versions}
+    payload = {"config": arguments.model_dump(mode="json"), "provenance": provenance, **sections}
+    record = ManifestRecord(
+        id=manifest_id,
+        arguments=recorded(arguments),
+        manifest_kind=kind,
+        sha256=write_manifest(job.staging(manifest_id), manifest_id, kind, payload),
+        fingerprints=[asset["fingerprint"] for asset in [provenance["model"], *provenance["saes"]]],
+        discovery_run_id=discovery_run_id,
+        circuit_id=circuit_id,
+        summary=summary,
+    )
+    job.keep(record)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
-from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, abridged, call, leading
-from mistudio_mcp.store.manifests import read_payload, write_manifest
+from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, call, leading
+from mistudio_mcp.store.manifests import read_payload
 from mistudio_mcp.store.records import ManifestRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
-from mistudio_mcp.validation.provenance import environment, find_assets
+from mistudio_mcp.validation.provenance import find_assets, keep_manifest
 from mistudio_mcp.validation.schemas import Delta, Reproduce, Reproduction
 
 KIND = "reproduction"
@@ -31,7 +31,7 @@ def admit(workspace: Workspace, arguments: Reproduce) -> Admission:
     if record.summary.get("n_tested") == 0:
         raise _nothing_to_compare(record)
     model, saes = find_assets(workspace.catalog, read_payload(workspace, record)["provenance"])
-    return Admission([model.id, *(sae.id for sae in saes)])
+    return Admission([model.id, *(sae.id for sae in saes)], still_holds=lambda _: False)
 
 
 def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun]) -> Reproduction:
@@ -49,22 +49,9 @@ def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun])
         "tolerance": tolerance,
     }
     manifest_id = new_id("manifest")
-    sections = {
-        "config": arguments.model_dump(),
-        "provenance": payload["provenance"] | environment(job.device.device),
-        "summary": summary,
-        "deltas": [delta.model_dump() for delta in deltas],
-    }
-    job.keep(
-        ManifestRecord(
-            id=manifest_id,
-            arguments=abridged(arguments),
-            manifest_kind=KIND,
-            sha256=write_manifest(job.staging(manifest_id), manifest_id, KIND, sections),
-            summary=summary,
-            **original.model_dump(include={"fingerprints", "discovery_run_id", "circuit_id"}),
-        )
-    )
+    sections = {"summary": summary, "deltas": [delta.model_dump() for delta in deltas]}
+    origin = original.discovery_run_id, original.circuit_id
+    keep_manifest(job, manifest_id, KIND, arguments, payload["provenance"], sections, summary, *origin)
     shown = leading(deltas, DEFAULT_PAGE_CHARACTERS)
     rest = call("get_validation_manifest", manifest_id=manifest_id, offset=len(shown))
     return Reproduction(

@@ -1,25 +1,85 @@
 """Checks on a validation request, and the edges that it selects."""
 
-from mistudio_mcp.discovery.pairs import Pair, RunView
+from dataclasses import dataclass
+
+from mistudio_mcp.capture.listing import usable_capture
+from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.discovery.pairs import Edge, Pair, RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
-from mistudio_mcp.discovery.schemas import Ordering
+from mistudio_mcp.discovery.schemas import EdgeType, Ordering
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import Standing
 from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.schema import call
+from mistudio_mcp.store.records import DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.schemas import ValidateEdges
 
+SELECTED = "selected"
 
-def select(workspace: Workspace, arguments: ValidateEdges) -> tuple[RunView, dict[str, list[Pair]]]:
-    """The run, and the chosen pairs under each ordering."""
+
+@dataclass(frozen=True)
+class Target:
+    edge: Edge
+    type: EdgeType
+    standing: Standing
+    rank: int | None = None
+    """Among its run's pairs."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    capture: CaptureView
+    orderings: dict[str, list[Target]]
+
+
+def select(workspace: Workspace, arguments: ValidateEdges) -> Selection:
     if arguments.run_id is None:
-        raise Refusal(f"There is no circuit {arguments.circuit_id!r}. Pass the `run_id` of a discovery run.")
+        return _from_circuit(Circuit.load(workspace, arguments.circuit_id or ""), arguments)
     run = usable_run(workspace, arguments.run_id, arguments.force)
     if arguments.candidate_keys:
-        return run, {"selected": run.by_keys(arguments.candidate_keys)}
-    orderings: list[Ordering] = ["coact", "attr"] if arguments.ordering == "both" else [arguments.ordering]
-    return run, {name: top_pairs(run, name, arguments.edge_type, arguments.k) for name in orderings}
+        chosen = {SELECTED: run.by_keys(arguments.candidate_keys)}
+    else:
+        orderings: list[Ordering] = ["coact", "attr"] if arguments.ordering == "both" else [arguments.ordering]
+        chosen = {name: top_pairs(run, name, arguments.edge_type, arguments.k) for name in orderings}
+        _require_scores(run, chosen.get("attr", []), arguments)
+    targets = {name: [Target(p.edge, p.type, p.standing, p.rank) for p in pairs] for name, pairs in chosen.items()}
+    return Selection(run.capture, targets)
+
+
+def _require_scores(run: RunView, pairs: list[Pair], arguments: ValidateEdges) -> None:
+    """Filled up with unscored pairs, the attribution ordering would be the PMI ordering."""
+    if (scored := sum(pair.attribution is not None for pair in pairs)) < len(pairs):
+        options = {"k": max(500, arguments.k)} | arguments.model_dump(include={"edge_type"}, exclude_none=True)
+        raise Refusal(
+            f"Only {scored} of these candidates have an attribution score, and k is {arguments.k}. "
+            f"Lower k, or call {call('run_attribution_pass', run_id=run.record.id, **options)}."
+        )
+
+
+def _from_circuit(circuit: Circuit, arguments: ValidateEdges) -> Selection:
+    """All of its edges, whatever `k` is, unless `edge_type` or `candidate_keys` narrows them."""
+    capture = circuit.require_capture(arguments.capture_run_id)
+    usable_capture(circuit.workspace, capture.record.id, arguments.force)
+    keys = [(*link.stated.up.key, *link.stated.down.key) for link in circuit.links]
+    if foreign := [list(key) for key in arguments.candidate_keys or [] if key not in keys]:
+        raise Refusal(f"{foreign[0]} is not an edge of circuit {circuit.record.id}. get_circuit lists its edges.")
+    targets = [
+        Target(Edge(link.up, link.down, link.identity or ""), link.type, link.standing)
+        for link, key in zip(circuit.links, keys, strict=True)
+        if arguments.edge_type in (None, link.type) and key in (arguments.candidate_keys or keys)
+    ]
+    if not targets:
+        raise Refusal(f"Circuit {circuit.record.id} has no such edges to test. Add edges with update_circuit.")
+    return Selection(capture, {SELECTED: targets})
 
 
 def admit(workspace: Workspace, arguments: ValidateEdges) -> Admission:
-    run, selection = select(workspace, arguments)
-    return Admission([run.record.id], run.record.last_attribution_task if "attr" in selection else None)
+    selection = select(workspace, arguments)
+    needs = [arguments.run_id or arguments.circuit_id or "", selection.capture.record.id]
+    # Not the chosen edges: a test changes their types, and repeating the call would then test others.
+    if arguments.run_id:
+        scores = workspace.catalog.get(DiscoveryRecord, arguments.run_id).last_attribution_task
+        return Admission(needs, scores if "attr" in selection.orderings else None)
+    return Admission(needs, [needs, [link.identity for link in Circuit.load(workspace, needs[0]).links]])

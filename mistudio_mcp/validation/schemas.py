@@ -14,9 +14,9 @@ class ValidateEdges(Arguments):
     run_id: Id | None = None
     """The discovery run whose candidates are tested."""
     circuit_id: Id | None = None
-    """A circuit whose edges are tested, in place of a run."""
+    """A circuit, in place of a run. All of its edges are tested."""
     capture_run_id: Id | None = None
-    """With circuit_id: the capture that supplies the prompts."""
+    """With circuit_id: the capture that supplies the prompts. Default: its own, or one with its SAEs."""
     ordering: Literal["coact", "attr", "both"] = "coact"
     """Take the top k by PMI, by attribution, or by each, which also gives the uplift."""
     k: int = Field(default=20, ge=1, le=200)
@@ -24,7 +24,7 @@ class ValidateEdges(Arguments):
     edge_type: EdgeType | None = None
     """Only candidates of this type. `computed` skips features that are merely carried forward."""
     candidate_keys: CandidateKeys | None = None
-    """Test just these [up_layer, up, down_layer, down], from all pairs that survived FDR."""
+    """Test just these [up_layer, up, down_layer, down], from all pairs that survived FDR. A cluster goes by its id."""
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
     """An edge with fewer than 5 prompts is not testable."""
     null_samples: int = Field(default=20, ge=MIN_NULL_SAMPLES, le=200)
@@ -43,11 +43,13 @@ class ValidateEdges(Arguments):
     @model_validator(mode="after")
     def _one_target(self) -> Self:
         if (self.run_id is None) == (self.circuit_id is None):
-            raise ValueError("give either `run_id`, or `circuit_id` with `capture_run_id`")
+            raise ValueError("give either `run_id` or `circuit_id`")
         if self.capture_run_id and not self.circuit_id:
             raise ValueError("`capture_run_id` goes with `circuit_id`; a run already has its capture")
         if self.candidate_keys and (self.edge_type or self.ordering != "coact"):
             raise ValueError("`candidate_keys` names the edges, so leave out `ordering` and `edge_type`")
+        if self.circuit_id and self.ordering != "coact":
+            raise ValueError("leave out `ordering`, as a circuit's edges are all tested")
         return self
 
 
@@ -122,7 +124,7 @@ class Manifest(Result):
     id: str
     """The manifest."""
     kind: str
-    """edge_validation or reproduction."""
+    """edge_validation, faithfulness or reproduction."""
     created_at: str
     """UTC."""
     payload: Json
@@ -142,7 +144,7 @@ class ListManifests(Paging):
     """Only those of this run, which may have been deleted since."""
     circuit_id: Id | None = None
     """Only those of this circuit."""
-    kind: Literal["edge_validation", "reproduction"] | None = None
+    kind: Literal["edge_validation", "faithfulness", "reproduction"] | None = None
     """Only those of this kind."""
 
 
@@ -179,11 +181,11 @@ class Delta(Model):
     name: str
     """What was compared. An edge reads layer:feature -> layer:feature."""
     original: Number
-    """The recorded effect size."""
+    """The recorded figure: an effect size, a ratio, or a share of the clean value."""
     reproduced: Number
     """The new one."""
     delta: Number
-    """The largest absolute difference among the figures compared, null effects included."""
+    """The largest absolute difference among the figures compared, nulls and controls included."""
     same_verdict: bool
     """Whether the new figures lead to the recorded verdict."""
 

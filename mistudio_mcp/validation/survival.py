@@ -2,6 +2,7 @@
 
 from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
 from mistudio_mcp.schema import Json
+from mistudio_mcp.validation.request import SELECTED
 from mistudio_mcp.validation.schemas import ValidateEdges
 from mistudio_mcp.validation.verdict import uplift_interval
 
@@ -21,7 +22,7 @@ def summarize_orderings(
     """An ordering that an earlier call tested with the same settings is carried over."""
     settings = arguments.model_dump(include=_SETTINGS)
     previous = ValidationSummary.model_validate(earlier) if earlier else None
-    if previous and "selected" in latest:
+    if previous and SELECTED in latest:
         # Hand-picked edges say nothing about the orderings, so what is known about those stands.
         return previous.model_copy(update={"by_ordering": previous.by_ordering | latest})
     by_ordering = (previous.by_ordering if previous and previous.settings == settings else {}) | latest

@@ -25,8 +25,9 @@ def overclaims(value):
     if isinstance(value, dict):
         if value.get("tool") in MAY_SPEAK_CAUSALLY or value.get("kind") == "edge_validation":
             return []
-        cited = value.get("rung") == 2 and value.get("rung_language") == RUNG_2 and value.get("rung_manifest_id")
-        return overclaims([[key, item] for key, item in value.items() if not (cited and key == "rung_language")])
+        cited = any(map(value.get, ("rung_manifest_id", "rung_manifest_ids", "validation_manifest_ref")))
+        earned = [f"{rung}_language" for rung in ("rung", "parent_rung") if cited and value.get(rung) == 2]
+        return overclaims([[key, item] for key, item in value.items() if not (key in earned and item == RUNG_2)])
     if isinstance(value, list):
         return [word for item in value for word in overclaims(item)]
     return [match[0] for match in CAUSAL_WORDS.finditer(value)] if isinstance(value, str) else []
@@ -58,7 +59,7 @@ class Agent:
         result = reply.structured_content
         assert json.loads(text, parse_constant=pytest.fail) == result
         assert tool in MAY_SPEAK_CAUSALLY or not overclaims(result)
-        if not {"limit", "k", "ordering", "candidate_keys", "task_id", "inline"} & set(arguments):
+        if not {"limit", "k", "ordering", "candidate_keys", "task_id", "inline", "whole"} & set(arguments):
             assert len(text) < REPLY_CHARACTERS
         self.answered.add(tool)
         return result
@@ -112,12 +113,26 @@ class Agent:
         result = self.job("validate_circuit_edges", run_id=run_id, candidate_keys=[list(k) for k in keys], **options)
         return {key_of(edge): edge for edge in self.section(result["manifest_id"], "edges")}
 
+    def circuit(self, sae_ids, keys, **options):
+        """A hand-made circuit of these edges."""
+        units = dict.fromkeys(end for key in keys for end in (key[:2], key[2:]))
+        return self.call(
+            "create_circuit",
+            **{"name": "Test", "members": [unit_ref(*unit) for unit in units]} | options,
+            saes=[{"sae_id": sae_ids[layer]} for layer in sorted({layer for layer, _ in units})],
+            edges=[{"up": unit_ref(*key[:2]), "down": unit_ref(*key[2:])} for key in keys],
+        )
+
     def section(self, manifest_id, name):
         rows, offset = [], 0
         while offset is not None:
             page = self.call("get_validation_manifest", manifest_id=manifest_id, section=name, offset=offset, limit=500)
             rows, offset = rows + page["payload"][name], page["next_offset"]
         return rows
+
+
+def unit_ref(layer, name):
+    return {"layer": layer, "cluster_profile_id" if isinstance(name, str) else "feature_idx": name}
 
 
 def key_of(edge):

@@ -1,5 +1,7 @@
 """Every tool, in the order of the workflow."""
 
-from mistudio_mcp.server.tools import assets, capture, discovery, guide, tasks, validation
+from mistudio_mcp.server.tools import assets, capture, circuits, discovery, features, guide, sharing, tasks, validation
 
-TOOLS = [*guide.TOOLS, *assets.TOOLS, *capture.TOOLS, *discovery.TOOLS, *validation.TOOLS, *tasks.TOOLS]
+_TOPICS = (guide, assets, capture, features, discovery, validation, circuits, sharing, tasks)
+
+TOOLS = [tool for topic in _TOPICS for tool in topic.TOOLS]

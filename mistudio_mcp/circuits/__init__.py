@@ -1,0 +1,1 @@
+"""Circuits: their rules, their evidence, their interchange formats and their pictures."""

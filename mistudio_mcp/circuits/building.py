@@ -1,0 +1,111 @@
+"""Building a circuit from a discovery run."""
+
+import math
+
+from mistudio_mcp.assets.interchange import MAX_FEATURES
+from mistudio_mcp.capture.units import Unit
+from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.circuits.definition import MAX_EDGES, MAX_SAES
+from mistudio_mcp.circuits.lifecycle import draft_circuit
+from mistudio_mcp.circuits.schemas import BuildCircuit, CircuitResult, CreateCircuit
+from mistudio_mcp.circuits.views import show
+from mistudio_mcp.discovery.pairs import Pair, RunView
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import Rung
+from mistudio_mcp.schema import Json, call, rounded
+from mistudio_mcp.store.records import DiscoveryRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+def build(workspace: Workspace, arguments: BuildCircuit) -> CircuitResult:
+    run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
+    pairs, notes = (run.by_keys(arguments.candidate_keys), []) if arguments.candidate_keys else _validated(run)
+    units = sorted(
+        dict.fromkeys(unit for pair in pairs for unit in (pair.edge.up, pair.edge.down)), key=lambda u: u.layer
+    )
+    layers = sorted({unit.layer for unit in units})
+    if len(layers) > MAX_SAES:
+        raise Refusal(f"`candidate_keys` spans {len(layers)} layers, and a circuit has at most {MAX_SAES}.")
+    request = CreateCircuit.model_validate(
+        {
+            "name": arguments.name,
+            "narrative": arguments.narrative,
+            "saes": [{"sae_id": run.capture.record.at(layer).sae_id} for layer in layers],
+            "members": [_reference(unit) for unit in units],
+            "edges": [_edge(pair, run) for pair in pairs],
+            "discovery_run_id": run.record.id,
+        }
+    )
+    record = draft_circuit(workspace, request, _provenance(run))
+    record.arguments = {"run_id": run.record.id}
+    workspace.catalog.put(record)
+    return show(Circuit(workspace, record), notes)
+
+
+def _validated(run: RunView) -> tuple[list[Pair], list[str]]:
+    """The strongest edges at rung 2 that fit in a circuit, and notes on those left out."""
+    earned = [(pair, test) for pair in run.shortlisted_or_tested() if (test := pair.standing.earned_by(Rung.VALIDATED))]
+    validated = [pair for pair, _ in sorted(earned, key=lambda item: -item[1].details["effect_size"])]
+    if not validated:
+        raise Refusal(
+            f"No edge of run {run.record.id} is at rung 2. Call {call('validate_circuit_edges', run_id=run.record.id)} "
+            "first, or choose edges with `candidate_keys`."
+        )
+    computed = [pair for pair in validated if pair.type != "persistence"]
+    notes = []
+    if not computed:
+        notes.append("Every edge has the type persistence: the circuit carries features forward.")
+    elif len(computed) < len(validated):
+        notes.append(f"{len(validated) - len(computed)} validated edges of type persistence were left out.")
+    chosen: list[Pair] = []
+    features: dict[int, set[int]] = {}
+    for pair in computed or validated:
+        grown = features | {
+            unit.layer: {*features.get(unit.layer, ()), *unit.features} for unit in (pair.edge.up, pair.edge.down)
+        }
+        if len(chosen) < MAX_EDGES and len(grown) <= MAX_SAES and max(map(len, grown.values())) <= MAX_FEATURES:
+            chosen.append(pair)
+            features = grown
+    if left_out := len(computed or validated) - len(chosen):
+        notes.append(
+            f"{left_out} weaker edges were left out, as a circuit has at most {MAX_FEATURES} features a layer."
+        )
+    return chosen, notes
+
+
+def _reference(unit: Unit) -> Json:
+    return {"layer": unit.layer, "cluster_profile_id" if unit.cluster_id else "feature_idx": unit.name}
+
+
+def _corpus_ref(run: RunView) -> str:
+    return f"sha256:{run.capture.record.dataset_fingerprint}"
+
+
+def _edge(pair: Pair, run: RunView) -> Json:
+    """Only discovery's statistics are copied. Attribution and validation are looked up whenever they are shown."""
+    row = pair.row
+    coactivation = {
+        **{name: rounded(row[name]) for name in ("pmi", "p_value", "q_value", "token_adjusted_pmi")},
+        "lift": rounded(math.exp(row["pmi"])),
+        "support": row["support"],
+        "replicated_heldout": row["replicated_heldout"],
+        "corpus_ref": _corpus_ref(run),
+    }
+    return {
+        "up": _reference(pair.edge.up),
+        "down": _reference(pair.edge.down),
+        "type": pair.type,
+        "coactivation": coactivation,
+    }
+
+
+def _provenance(run: RunView) -> Json:
+    options, capture = run.record.arguments, run.capture.record
+    return {
+        "mode": options["mode"],
+        "granularity": "cluster" if run.record.clusters else "feature",
+        "corpus_ref": _corpus_ref(run),
+        "split": f"80/20 by document, seed {capture.split['seed']}",
+        "thresholds": {"s_min": options["s_min"], "fdr_q": options["fdr_q"], "epsilon": capture.arguments["epsilon"]},
+        "discovered_at": run.record.created_at,
+    }

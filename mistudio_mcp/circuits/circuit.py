@@ -1,0 +1,222 @@
+"""A stored circuit joined with what has been measured on it. Its rungs are derived here and nowhere else."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from mistudio_mcp.assets.labels import labels_of
+from mistudio_mcp.capture.listing import readable_capture
+from mistudio_mcp.capture.units import CaptureView, Unit
+from mistudio_mcp.circuits.definition import Attribution, CircuitDefinition, CircuitEdge, Member, name_of
+from mistudio_mcp.discovery.pairs import edge_type
+from mistudio_mcp.discovery.schemas import EdgeType
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import Attempt, Rung, Standing, rung_language
+from mistudio_mcp.schema import Json, call, rounded
+from mistudio_mcp.store.attempts import edge_identity, standings
+from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.records import CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Link:
+    """One edge of a circuit."""
+
+    stated: CircuitEdge
+    up: Unit
+    down: Unit
+    identity: str | None
+    """None while an end's SAE or features are unknown here."""
+    standing: Standing
+
+    @property
+    def rung(self) -> Rung:
+        return self.standing.rung
+
+    @property
+    def claimed_rung(self) -> int | None:
+        claim = max(self.stated.rung, self.stated.claimed_rung or 0)
+        return claim if claim > self.rung else None
+
+    @property
+    def language(self) -> str:
+        return rung_language(self.rung, self.claimed_rung)
+
+    @property
+    def type(self) -> EdgeType:
+        return edge_type(self.stated.type, self.standing)
+
+    @property
+    def validation(self) -> Attempt | None:
+        """The test that earned rung 2, or else the latest."""
+        return self.standing.earned_by(Rung.VALIDATED) or next(reversed(self.standing.at(Rung.VALIDATED)), None)
+
+    @property
+    def attribution(self) -> Attempt | None:
+        return next(reversed(self.standing.at(Rung.ATTRIBUTION)), None)
+
+    def measured(self) -> CircuitEdge:
+        """The edge with the rung, the effect and the manifest that this catalog can vouch for."""
+        facts: Json = {
+            "type": self.type,
+            "rung": int(self.rung),
+            "claimed_rung": self.claimed_rung,
+            "tested_and_failed": sorted({*self.stated.tested_and_failed, *self.standing.tested_and_failed}),
+            "effect_size": None,
+            "validation_manifest_ref": None,
+        }
+        if test := self.validation:
+            facts |= {"effect_size": rounded(test.details["effect_size"]), "validation_manifest_ref": test.source_id}
+            if (share := test.details["direct_share"]) is not None:
+                facts["type_signals"] = (self.stated.type_signals or {}) | {"direct_share": rounded(share)}
+        if gradient := self.attribution:
+            score, consistency = (rounded(gradient.details[key]) for key in ("score", "sign_consistency"))
+            facts["attribution"] = Attribution(score=score, sign_consistency=consistency, method="raw")
+        return self.stated.model_copy(update=facts)
+
+
+class Circuit:
+    def __init__(self, workspace: Workspace, record: CircuitRecord) -> None:
+        self.workspace = workspace
+        self.record = record
+        self.definition = CircuitDefinition.model_validate(record.definition)
+        self.saes = {layer: workspace.catalog.get(SaeRecord, sae_id) for layer, sae_id in record.bindings.items()}
+        self.model = next((workspace.catalog.get(ModelRecord, sae.model_id) for sae in self.saes.values()), None)
+
+    @classmethod
+    def load(cls, workspace: Workspace, circuit_id: str) -> "Circuit":
+        return cls(workspace, workspace.catalog.get(CircuitRecord, circuit_id))
+
+    @cached_property
+    def members(self) -> list[Member]:
+        """With the catalog's label wherever a feature has none of its own."""
+        labels = {layer: labels_of(self.workspace.catalog, sae.fingerprint) for layer, sae in self.saes.items()}
+        members = [member.model_copy(deep=True) for member in self.definition.members]
+        for member in members:
+            for feature in member.features:
+                if feature.label is None:
+                    feature.label = labels.get(member.layer, {}).get(feature.feature_idx)
+        return members
+
+    @cached_property
+    def links(self) -> list[Link]:
+        units = {member.key: member.unit for member in self.members}
+        ends = [(edge, units[edge.up.key], units[edge.down.key]) for edge in self.definition.edges]
+        identities = [self._identity(*end) for end in ends]
+        history = standings(self.workspace.catalog, [identity or "" for identity in identities])
+        return [
+            Link(*end, identity, standing) for end, identity, standing in zip(ends, identities, history, strict=True)
+        ]
+
+    def _identity(self, edge: CircuitEdge, up: Unit, down: Unit) -> str | None:
+        if self.model is None or not all(unit.features and unit.layer in self.saes for unit in (up, down)):
+            return None
+        ends = [(self.saes[unit.layer].fingerprint, unit.features) for unit in (up, down)]
+        positions = "attention" if edge.type == "attention_mediated" else "same"
+        return edge_identity(self.model.fingerprint, ends[0], ends[1], positions)
+
+    @property
+    def identity(self) -> str:
+        """What a faithfulness test depends on. Copies of a circuit share one history of attempts."""
+        layers = [
+            (self.saes[layer].fingerprint, features) for layer, features in self.definition.features_by_layer().items()
+        ]
+        return digest(self.model.fingerprint if self.model else None, layers)
+
+    @cached_property
+    def faithfulness_tests(self) -> list[ManifestRecord]:
+        return [self.workspace.catalog.get(ManifestRecord, name) for name in self.record.faithfulness_manifests]
+
+    @cached_property
+    def rung(self) -> Rung:
+        lowest = min((link.rung for link in self.links), default=Rung.ASSOCIATED)
+        if lowest == Rung.VALIDATED and any(test.summary["passed"] for test in self.faithfulness_tests):
+            (standing,) = standings(self.workspace.catalog, [self.identity])
+            return Rung.FAITHFUL if standing.earned_by(Rung.FAITHFUL) else lowest
+        return lowest
+
+    @property
+    def claimed_rung(self) -> int | None:
+        claim = min((link.claimed_rung or link.rung for link in self.links), default=0)
+        return int(claim) if claim > self.rung else None
+
+    @property
+    def language(self) -> str:
+        return rung_language(self.rung, self.claimed_rung)
+
+    @property
+    def rung_manifest_ids(self) -> list[str]:
+        if self.rung < Rung.VALIDATED:
+            return []
+        passes = [test.id for test in self.faithfulness_tests if test.summary["passed"] and self.rung == Rung.FAITHFUL]
+        return list(dict.fromkeys([*passes, *(link.validation.source_id for link in self.links if link.validation)]))
+
+    @property
+    def faithfulness(self) -> Json | None:
+        """The latest test since the last edit of its structure."""
+        if not (tests := self.faithfulness_tests):
+            return None
+        passes = sum(test.summary["passed"] for test in tests)
+        return {**tests[-1].summary, "manifest_ref": tests[-1].id, "attempts": len(tests), "passes": passes}
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the model cannot be run on it, and the remedy."""
+        if unbound := [layer for layer in self.definition.features_by_layer() if layer not in self.saes]:
+            hints = ", ".join(
+                ref.source_hint for ref in self.definition.saes if ref.source_hint and ref.layer not in self.saes
+            )
+            saes = [
+                {"layer": layer, "sae_id": self.record.bindings.get(layer, "...")}
+                for layer in sorted({*unbound, *self.saes})
+            ]
+            return (
+                f"The SAEs of layers {unbound} are not known here ({hints[:500] or 'no source is named'}). Register "
+                "the model and those SAEs, then bind them with "
+                f"{call('update_circuit', circuit_id=self.record.id, saes=saes)}."
+            )
+        if hollow := ", ".join(name_of(member.key) for member in self.members if not member.features):
+            return f"The clusters {hollow} came without their features. Give `expanded_members` in update_circuit."
+        return None
+
+    @property
+    def next_step(self) -> str | None:
+        """What would raise its rung."""
+        if self.obstacle or self.rung == Rung.FAITHFUL:
+            return self.obstacle
+        if not self.links:
+            return "A circuit without edges stays at rung 0. Add edges with update_circuit."
+        if self.rung == Rung.VALIDATED:
+            if self.faithfulness_tests:
+                return "Its faithfulness tests have not earned rung 3. See `faithfulness`, and revise the members."
+            return call("run_circuit_faithfulness", circuit_id=self.record.id)
+        if any(link.rung < Rung.VALIDATED and not link.validation for link in self.links):
+            return call("validate_circuit_edges", circuit_id=self.record.id)
+        return "Some edges were tested and have not earned rung 2. Report that, or remove them with update_circuit."
+
+    @cached_property
+    def capture(self) -> CaptureView | None:
+        """Its own capture if that still applies, or else another with its SAEs."""
+        if self.obstacle or self.model is None:
+            return None
+        return CaptureView.find(self.workspace, self._fingerprints, self.model.fingerprint, self.record.capture_run_id)
+
+    @property
+    def _fingerprints(self) -> dict[int, str]:
+        return {layer: self.saes[layer].fingerprint for layer in self.definition.features_by_layer()}
+
+    def require_capture(self, capture_id: str | None) -> CaptureView:
+        if self.obstacle or self.model is None:
+            raise Refusal(f"Circuit {self.record.id} cannot be used yet. {self.obstacle}")
+        capture = readable_capture(self.workspace, capture_id) if capture_id else self.capture
+        if (
+            capture is None
+            or capture.record.model_fingerprint != self.model.fingerprint
+            or not self._fingerprints.items() <= capture.record.fingerprints.items()
+        ):
+            layers = [{"sae_id": self.saes[layer].id} for layer in self._fingerprints]
+            raise Refusal(
+                f"{f'Capture {capture_id} lacks' if capture_id else 'No capture has'} the SAEs of circuit "
+                f"{self.record.id}. Call {call('start_circuit_capture', dataset_id='...', layers=layers)}."
+            )
+        return capture

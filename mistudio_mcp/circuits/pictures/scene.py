@@ -1,0 +1,216 @@
+"""What every picture of a circuit shows, in one wording and one set of styles."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rich.cells import chop_cells
+
+from mistudio_mcp.capture.examples import Example, top_examples
+from mistudio_mcp.circuits.circuit import Circuit, Link
+from mistudio_mcp.circuits.definition import Member, name_of
+from mistudio_mcp.circuits.pictures.layout import arrange
+from mistudio_mcp.circuits.views import top_tokens
+from mistudio_mcp.evidence import CLAIMED, NOT_VALIDATED, SAME_POSITION_DISCLOSURE, Rung, language_warning
+
+LINE_CELLS = 28
+EXAMPLES = 6
+THINNEST, THICKEST = 1.2, 5.5
+
+Facts = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Style:
+    legend: str
+    colour: str
+    dashes: tuple[int, ...] = ()
+
+
+VALIDATED = Style(Rung.VALIDATED.language, "#0b4f8a")
+CARRIED = Style(f"{Rung.VALIDATED.language}, of type persistence", "#7db8e0")
+SUGGESTED = Style(Rung.ATTRIBUTION.language, "#c98300", (7, 4))
+ASSOCIATED = Style(Rung.ASSOCIATED.language, "#7a828c", (2, 3))
+UNVERIFIED = Style(CLAIMED, "#9b6bc0", (9, 3, 2, 3))
+FAILED = Style(NOT_VALIDATED, "#cc3d2e", (3, 6))
+STYLES = (VALIDATED, CARRIED, SUGGESTED, ASSOCIATED, UNVERIFIED, FAILED)
+
+
+def visible(text: str) -> str:
+    """On one line, with characters that have no shape spelled out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def quoted(tokens: list[str]) -> str:
+    return " ".join(f"\u201c{visible(token)}\u201d" for token in tokens)
+
+
+def figure(value: float | None, style: str = ".3g") -> str:
+    return "n/a" if value is None else format(value, style)
+
+
+@dataclass(frozen=True)
+class Node:
+    member: Member
+    tokens: list[str]
+
+    @property
+    def title(self) -> str:
+        if self.member.member_kind == "cluster_ref":
+            return f"{self.member.layer}: cluster of {len(self.member.features)}"
+        return name_of(self.member.key)
+
+    @property
+    def name(self) -> str:
+        return visible(self.member.unit.label or "") or quoted(self.tokens)
+
+    @property
+    def lines(self) -> list[str]:
+        """The name as it fits in a box."""
+        lines = chop_cells(self.name, LINE_CELLS)
+        if len(lines) > 1 and (cut := lines[0].rfind(" \u201c" if not self.member.unit.label else " ")) > 0:
+            lines = [self.name[:cut], *chop_cells(self.name[cut + 1 :], LINE_CELLS)]
+        return lines if len(lines) <= 2 else [lines[0], f"{lines[1][:-1]}\u2026"]
+
+
+@dataclass(frozen=True)
+class Arrow:
+    link: Link
+    up: int
+    down: int
+    width: float
+
+    @property
+    def style(self) -> Style:
+        link = self.link
+        if link.rung == Rung.VALIDATED:
+            return CARRIED if link.type == "persistence" else VALIDATED
+        if link.standing.tested_and_failed:
+            return FAILED
+        return SUGGESTED if link.rung == Rung.ATTRIBUTION else UNVERIFIED if link.claimed_rung else ASSOCIATED
+
+    @property
+    def facts(self) -> Facts:
+        link, stated = self.link, self.link.stated
+        cited = f", manifest {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
+        facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}"), ("Type", link.type)]
+        if link.claimed_rung:
+            facts.append(("Claimed elsewhere", f"rung {link.claimed_rung}, effect size {figure(stated.effect_size)}"))
+        if stated.tested_and_failed:
+            facts.append(("Reported elsewhere", NOT_VALIDATED))
+        if stats := stated.coactivation:
+            heldout = {True: "replicated", False: "not replicated", None: "not tested"}[stats.replicated_heldout]
+            facts.append(
+                ("Co-firing", f"PMI {figure(stats.pmi)} over {figure(stats.support, ',')} tokens; held-out: {heldout}")
+            )
+        if gradient := link.attribution:
+            score, controls = (figure(gradient.details[key]) for key in ("score", "control_threshold"))
+            facts.append(
+                ("Attribution", f"{score} against {controls} for controls; {gradient.details['reason'] or 'supported'}")
+            )
+        for attempt in link.standing.at(Rung.VALIDATED):
+            test = attempt.details
+            outcome = (
+                f"{link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])} against a null of "
+                f"{figure(test['null_threshold'])}; a drop in {test['sign_consistency']:.0%} of {test['n_prompts']} "
+                f"prompts; direct share {figure(test['direct_share'], '.0%')}; {attempt.source_id}"
+            )
+            facts.append(("Intervention", outcome))
+        return facts
+
+
+def effect_of(link: Link) -> float | None:
+    return link.validation.details["effect_size"] if link.validation else None
+
+
+class Scene:
+    def __init__(self, circuit: Circuit) -> None:
+        self.circuit = circuit
+        self.name = visible(circuit.definition.name)
+        self.nodes = [Node(member, self._tokens(member)) for member in circuit.members]
+        index = {member.key: number for number, member in enumerate(circuit.members)}
+        self.largest_effect = max((abs(effect_of(link) or 0) for link in circuit.links), default=0)
+        self.arrows = [
+            Arrow(link, index[link.stated.up.key], index[link.stated.down.key], self._width(link))
+            for link in circuit.links
+        ]
+        # The best evidence is drawn last, on top.
+        self.arrows.sort(key=lambda arrow: (-STYLES.index(arrow.style), arrow.width))
+        self.styles = [style for style in STYLES if any(arrow.style == style for arrow in self.arrows)]
+        self.layout = arrange([member.layer for member in circuit.members], [(a.up, a.down) for a in self.arrows])
+
+    def _tokens(self, member: Member) -> list[str]:
+        lists = [top_tokens(self.circuit, member.layer, feature) for feature in member.features]
+        return lists[0] if len(lists) == 1 else list(dict.fromkeys(tokens[0] for tokens in lists if tokens))[:4]
+
+    def _width(self, link: Link) -> float:
+        return THINNEST + (THICKEST - THINNEST) * abs(effect_of(link) or 0) / max(self.largest_effect, 0.1)
+
+    @property
+    def verdict(self) -> str:
+        return f"Rung {self.circuit.rung:d}: {self.circuit.language}"
+
+    @property
+    def manifest_ids(self) -> list[str]:
+        tests = (link.validation.source_id for link in self.circuit.links if link.validation)
+        return list(dict.fromkeys([*self.circuit.rung_manifest_ids, *tests]))
+
+    @property
+    def width_legend(self) -> str:
+        if not self.largest_effect:
+            return "No effect has been measured."
+        return f"Width shows the measured effect size, up to {self.largest_effect:.2f}."
+
+    @cached_property
+    def examples(self) -> list[list[Example]]:
+        """Per node. Empty without a capture."""
+        capture, units = self.circuit.capture, [node.member.unit for node in self.nodes]
+        if capture is None:
+            return [[] for _ in units]
+        events = capture.events(units)
+        return [top_examples(capture, *events[unit], EXAMPLES) for unit in units]
+
+    @property
+    def facts(self) -> Facts:
+        circuit, definition = self.circuit, self.circuit.definition
+        model = definition.model
+        facts = [
+            ("Evidence", ", ".join([self.verdict, *circuit.rung_manifest_ids])),
+            ("Size", f"{len(self.nodes)} members, {len(self.arrows)} edges"),
+            ("Model", " ".join(filter(None, [model.hf_id, model.revision or model.fingerprint])) or "not named"),
+            *(
+                (f"SAE, layer {s.layer}", " ".join(filter(None, [s.source_hint, s.fingerprint])) or "not named")
+                for s in definition.saes
+            ),
+        ]
+        if source := definition.discovery:
+            thresholds = [f"{name} {value:g}" for name, value in (source.thresholds or {}).items()]
+            facts.append(
+                ("Discovery", "; ".join(filter(None, [source.mode, source.split, *thresholds, source.corpus_ref])))
+            )
+        for test in circuit.faithfulness_tests:
+            ratios = (
+                _ratio(name, test.summary[name], test.summary[f"{name}_interval"])
+                for name in ("necessity", "sufficiency")
+            )
+            facts.append(("Faithfulness", f"{'; '.join(ratios)}; {test.summary['reason']}; {test.id}"))
+        if claim := definition.faithfulness:
+            facts.append(
+                (
+                    "Faithfulness",
+                    f"{CLAIMED}: necessity {figure(claim.necessity)}, sufficiency {figure(claim.sufficiency)}",
+                )
+            )
+        if band := definition.calibration:
+            facts.append(
+                (
+                    "Calibration",
+                    f"{CLAIMED}: onset {band.onset:g}, sweet spot {band.sweet_spot:g}, cliff {band.cliff:g}",
+                )
+            )
+        if warning := language_warning(f"{definition.name} {definition.narrative or ''}", circuit.rung):
+            facts.append(("Wording", warning))
+        return [*facts, ("Limit", SAME_POSITION_DISCLOSURE)]
+
+
+def _ratio(name: str, value: float | None, interval: list[float] | None) -> str:
+    return f"{name} {figure(value, '.2f')}" + (f" (95%: {interval[0]:.2f} to {interval[1]:.2f})" if interval else "")

@@ -1,0 +1,111 @@
+"""Circuits as tools show them."""
+
+from collections.abc import Sequence
+
+from pydantic_core import to_json
+
+from mistudio_mcp.assets.interchange import ProfileMember
+from mistudio_mcp.capture.units import SHOWN_TOKENS, Unit
+from mistudio_mcp.circuits.circuit import Circuit, Link
+from mistudio_mcp.circuits.definition import Member
+from mistudio_mcp.circuits.schemas import CircuitResult, Circuits, CircuitSummary, GetCircuit, ListCircuits, SaeInput
+from mistudio_mcp.evidence import language_warning
+from mistudio_mcp.schema import Json, call, leading
+from mistudio_mcp.store.records import CircuitRecord
+from mistudio_mcp.store.workspace import Workspace
+
+REPLY_CHARACTERS = 18_800
+SHOWN_MANIFESTS = 10
+
+_FEATURE_KEYS = {"feature_idx", "strength", "sign", "label", "max_activation"}
+_EDGE_KEYS = {"type", "type_signals", "rung", "claimed_rung", "tested_and_failed", "effect_size", "position"}
+
+
+def top_tokens(circuit: Circuit, layer: int, feature: ProfileMember) -> list[str]:
+    stored = (feature.meta.top_tokens or [])[:SHOWN_TOKENS] if feature.meta else []
+    return stored or (circuit.capture.top_tokens(Unit(layer, (feature.feature_idx,))) if circuit.capture else [])
+
+
+def _member(circuit: Circuit, member: Member) -> Json:
+    features = [
+        feature.model_dump(include=_FEATURE_KEYS, exclude_none=True)
+        | {"meta": {"top_tokens": top_tokens(circuit, member.layer, feature)}}
+        for feature in member.features
+    ]
+    shown = member.model_dump(include={"layer", "member_kind", "cluster_profile_id", "cluster_name"}, exclude_none=True)
+    return shown | ({"feature": features[0]} if member.member_kind == "feature_ref" else {"expanded_members": features})
+
+
+def _edge(link: Link) -> Json:
+    edge = link.measured()
+    ends = {
+        end: node.model_dump(include={"layer", "kind", "feature_idx", "cluster_profile_id"}, exclude_defaults=True)
+        for end, node in (("up", edge.up), ("down", edge.down))
+    }
+    shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
+    if edge.coactivation:
+        shown["coactivation"] = edge.coactivation.model_dump(include={"pmi", "support", "replicated_heldout"})
+    return {**ends, **shown, "rung_language": link.language}
+
+
+def summarize(circuit: Circuit) -> CircuitSummary:
+    return CircuitSummary(
+        name=circuit.definition.name,
+        model_id=circuit.model.id if circuit.model else None,
+        rung=circuit.rung,
+        rung_language=circuit.language,
+        rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
+        claimed_rung=circuit.claimed_rung,
+        n_members=len(circuit.members),
+        n_edges=len(circuit.links),
+        **circuit.record.model_dump(),
+    )
+
+
+def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bool = False) -> CircuitResult:
+    definition, document, record = circuit.definition, circuit.record.definition, circuit.record
+    result = CircuitResult(
+        **summarize(circuit).model_dump(),
+        narrative=definition.narrative,
+        language_warning=language_warning(f"{definition.name} {definition.narrative or ''}", circuit.rung),
+        rung_next_step=circuit.next_step,
+        saes=[
+            ref.model_dump(include=set(SaeInput.model_fields))
+            | {"sae_id": None if ref.layer is None else record.bindings.get(ref.layer)}
+            for ref in definition.saes
+        ],
+        members=[],
+        edges=[],
+        next_offset=None,
+        budget=document["budget"],
+        faithfulness=circuit.faithfulness,
+        claimed_faithfulness=document["faithfulness"],
+        calibration=document["calibration"],
+        calibration_status="claimed" if definition.calibration else None,
+        genetics=None,
+        arguments=record.arguments,
+        notes=list(notes),
+        next=f"{call('render_circuit', circuit_id=record.id)} draws it; see also rung_next_step.",
+    )
+    items = [*(_member(circuit, member) for member in circuit.members), *map(_edge, circuit.links)][offset:]
+    shown = items if whole else leading(items, REPLY_CHARACTERS - len(to_json(result)) - len(items[:150]))
+    n_members = max(0, len(circuit.members) - offset)
+    result.members, result.edges = shown[:n_members], shown[n_members:]
+    if len(shown) < len(items):
+        result.next_offset = offset + len(shown)
+        rest = call("get_circuit", circuit_id=record.id, offset=result.next_offset)
+        result.next = f"The lists are cut short: {rest} goes on. update_circuit takes whole lists, so not these."
+    return result
+
+
+def get_circuit(workspace: Workspace, arguments: GetCircuit) -> CircuitResult:
+    return show(Circuit.load(workspace, arguments.circuit_id), offset=arguments.offset, whole=arguments.whole)
+
+
+def list_circuits(workspace: Workspace, arguments: ListCircuits) -> Circuits:
+    wanted = arguments.model_dump(include={"promoted", "granularity"}, exclude_none=True)
+    circuits = [Circuit(workspace, record) for record in workspace.catalog.find(CircuitRecord, **wanted)]
+    circuits = [circuit for circuit in circuits if not arguments.min_rung or circuit.rung >= arguments.min_rung]
+    shown, page = arguments.fit(map(summarize, circuits[arguments.span]), len(circuits))
+    advice = "get_circuit reads one." if circuits else "build_circuit_from_discovery or create_circuit makes one."
+    return Circuits(circuits=shown, next=advice, **page)

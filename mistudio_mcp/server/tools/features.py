@@ -1,0 +1,74 @@
+from anyio.to_thread import run_sync
+
+from mistudio_mcp import registry
+from mistudio_mcp.assets.schemas import SaveCluster, SavedCluster, UpdateLabel
+from mistudio_mcp.capture import feature_schemas as schemas
+from mistudio_mcp.capture import features, profiles, search
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.server.tool import ADDS, CORE, READS, Call, Tool, hints, in_thread
+from mistudio_mcp.server.waiting import wait_for
+
+PASSAGE_SECONDS = 40
+
+
+async def search_features(call: Call, arguments: schemas.SearchFeatures) -> schemas.FoundFeatures:
+    passage = None
+    if arguments.text:
+        request = schemas.ReadPassage(
+            capture_run_id=arguments.capture_run_id, text=arguments.text, layer=arguments.layer
+        )
+        task = await run_sync(registry.submit, call.executor, "search_features", request)
+        task = await wait_for(call, task, PASSAGE_SECONDS)
+        if task.result is None:
+            raise Refusal(
+                task.error or f"The passage is {task.status} as task {task.id}. Repeat this call for its features."
+            )
+        passage = schemas.PassageFeatures.model_validate(task.result)
+    return await run_sync(search.search, call.executor.workspace, arguments, passage)
+
+
+TOOLS = [
+    Tool(
+        "search_features",
+        "Find features",
+        "Find a capture's features by word or label, by what fires on a passage, by likeness to a unit, or by "
+        "contrast with a capture of other text. Use them as seeds or cluster members.",
+        schemas.SearchFeatures,
+        schemas.FoundFeatures,
+        search_features,
+        READS,
+        CORE,
+    ),
+    Tool(
+        "get_feature",
+        "Read a feature",
+        "One feature's frequency, top tokens, promoted tokens and strongest examples in context. Its "
+        "impact_estimate is a heuristic that runs no model.",
+        schemas.GetFeature,
+        schemas.Feature,
+        in_thread(features.get_feature),
+        READS,
+        CORE,
+    ),
+    Tool(
+        "update_feature_label",
+        "Label a feature",
+        "Name a feature, replacing any earlier label. The label then shows wherever the feature does.",
+        UpdateLabel,
+        schemas.LabelledFeature,
+        in_thread(features.update_label),
+        hints(destructive=True),
+        CORE,
+    ),
+    Tool(
+        "save_cluster_profile",
+        "Save a cluster",
+        "Group up to 20 features of one SAE that mean the same thing. The cluster can then be mined, validated "
+        "and put in a circuit as one unit.",
+        SaveCluster,
+        SavedCluster,
+        in_thread(profiles.save_cluster),
+        ADDS,
+        CORE,
+    ),
+]

@@ -1,0 +1,115 @@
+"""Arguments, result and checks of a faithfulness test."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from mistudio_mcp.capture.listing import usable_capture
+from mistudio_mcp.capture.units import CaptureView, UnitView
+from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import MIN_PROMPTS
+from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.schema import Arguments, Id, Model, Number, Result, Seed
+from mistudio_mcp.store.workspace import Workspace
+
+
+class RunFaithfulness(Arguments):
+    circuit_id: Id
+    """A circuit with members on two or more layers."""
+    mode: Literal["both", "necessity"] = "both"
+    """both also tests sufficiency."""
+    behavior_id: Id | None = None
+    """The behaviour to measure. Without one, the top layer's members are measured."""
+    capture_run_id: Id | None = None
+    """Supplies the prompts. Default: the circuit's own, or another with its SAEs."""
+    k_nonmembers: int | None = Field(default=None, ge=1, lt=2**31)
+    """For sufficiency, ablate only this many non-members a layer, the most active. Default: all."""
+    ablate_all_n: int | None = Field(default=None, ge=1, lt=2**31)
+    """The same for the run that ablates everything. Default: all."""
+    n_prompts: int = Field(default=16, ge=MIN_PROMPTS, le=128)
+    """Prompts on which the top members fire, shared out among them."""
+    seed: Seed = 0
+    """For the prompts, the controls and the intervals."""
+    force: bool = False
+    """Use a stale capture's SAEs as they were."""
+
+
+class ControlScores(Model):
+    mean: Number
+    """Over the control sets."""
+    max: Number
+    """The highest of them."""
+    p_value: Number
+    """(1 + controls at least as high) / (n + 1)."""
+
+
+class Control(Model):
+    n: int
+    """Random feature sets, matched to the members in size and in norm."""
+    necessity: ControlScores | None
+    """What they score; null where the circuit's own ratio is."""
+    sufficiency: ControlScores | None
+    """The same."""
+
+
+class TopMember(UnitView):
+    drop_share: Number | None
+    """The share of its activation that goes when the lower members are ablated. Near 0 it is a passenger.
+    Null if it fires on none of the prompts."""
+
+
+class OutputShift(Model):
+    members: Number
+    """The KL divergence of the next-token distribution, in nats, with the lower members ablated."""
+    controls: Number
+    """The same for control sets."""
+
+
+class FaithfulnessResult(Result):
+    manifest_id: str
+    """The record from which this reproduces."""
+    metric_id: str
+    """What B is."""
+    necessity: Number | None
+    """(B_clean - B_members) / (B_clean - B_all). Null with a `reason`. It can exceed 1."""
+    necessity_interval: tuple[Number, Number] | None
+    """95%, over prompts."""
+    sufficiency: Number | None
+    """(B_nonmembers - B_all) / (B_clean - B_all). Null with a `reason`, or if not asked for."""
+    sufficiency_interval: tuple[Number, Number] | None
+    """95%, over prompts."""
+    sufficiency_k: int | None
+    """k_nonmembers; null for all."""
+    all_ablated_drop: Number
+    """(B_clean - B_all) / B_clean: how much of B the ratios are shares of."""
+    passed: bool
+    """Whether each ratio is above 0 and above the controls. That does not make it large."""
+    reason: str
+    """Why, or why not."""
+    control: Control
+    """What random features score."""
+    top_members: list[TopMember]
+    """Each member of the top layer."""
+    output_shift: OutputShift
+    """How far the model's prediction moves on the tokens read."""
+    n_prompts: int
+    """Prompts used."""
+    rung: int
+    """The circuit's, after this test. Rung 3 also needs every edge at rung 2."""
+
+
+def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView]:
+    circuit = Circuit.load(workspace, arguments.circuit_id)
+    if arguments.behavior_id:
+        raise Refusal(f"There is no behaviour {arguments.behavior_id!r}. Leave `behavior_id` out.")
+    if len(circuit.definition.features_by_layer()) < 2:
+        raise Refusal("The lower layers are ablated and the top one is read, so add members on a second layer.")
+    capture = circuit.require_capture(arguments.capture_run_id)
+    usable_capture(workspace, capture.record.id, arguments.force)
+    return circuit, capture
+
+
+def admit(workspace: Workspace, arguments: RunFaithfulness) -> Admission:
+    circuit, capture = resolve(workspace, arguments)
+    return Admission([circuit.record.id, capture.record.id], [capture.record.id, circuit.record.structure_revision])

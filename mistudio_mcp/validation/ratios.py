@@ -1,0 +1,82 @@
+"""From a circuit's per-prompt measurements to necessity, sufficiency and a verdict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mistudio_mcp.evidence import ALPHA
+from mistudio_mcp.store.events import Array
+from mistudio_mcp.validation.verdict import ROUNDING_FLOOR
+
+RESAMPLES = 2000
+LEAST_SPAN = 0.05
+"""Ablating everything must remove this share of the clean value, or the ratios divide by noise."""
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """The metric B under each ablation, one row a prompt. The last two are absent when only necessity is tested."""
+
+    clean: Array
+    without_all: Array
+    without_members: Array
+    without_controls: Array
+    """[prompts, controls]"""
+    members_alone: Array | None
+    controls_alone: Array | None
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    interval: tuple[float, float]
+    controls: list[float]
+
+    @property
+    def p_value(self) -> float:
+        return (1 + sum(control >= self.value for control in self.controls)) / (1 + len(self.controls))
+
+    @property
+    def beats_controls(self) -> bool:
+        return self.p_value <= ALPHA and self.interval[0] > ROUNDING_FLOOR
+
+
+@dataclass(frozen=True)
+class Verdict:
+    necessity: Ratio | None
+    sufficiency: Ratio | None
+    passed: bool
+    reason: str
+
+
+def judge(outcomes: Outcomes, seed: int) -> Verdict:
+    """Intervals are 95% percentile bootstraps over prompts, with numerator and denominator drawn together."""
+    n = len(outcomes.clean)
+    draws = np.random.default_rng(seed).integers(n, size=(RESAMPLES, n))
+    span = outcomes.clean - outcomes.without_all
+    spans = span[draws].sum(axis=1)
+    if span.sum() <= LEAST_SPAN * abs(outcomes.clean.sum()) or np.quantile(spans, ALPHA / 2) <= 0:
+        reason = (
+            "no ratio can be given: ablating every feature of the lower layers does not clearly lower the top "
+            "members, so what they respond to bypasses those features"
+        )
+        return Verdict(None, None, False, reason)
+
+    def ratio(gain: Array, control_gains: Array) -> Ratio:
+        resampled = gain[draws].sum(axis=1)[spans > 0] / spans[spans > 0]
+        low, high = np.quantile(resampled, [ALPHA / 2, 1 - ALPHA / 2])
+        return Ratio(
+            float(gain.sum() / span.sum()), (float(low), float(high)), (control_gains.sum(0) / span.sum()).tolist()
+        )
+
+    necessity = ratio(outcomes.clean - outcomes.without_members, outcomes.clean[:, None] - outcomes.without_controls)
+    sufficiency = None
+    if outcomes.members_alone is not None and outcomes.controls_alone is not None:
+        floor = outcomes.without_all
+        sufficiency = ratio(outcomes.members_alone - floor, outcomes.controls_alone - floor[:, None])
+    ratios = {name: value for name, value in (("necessity", necessity), ("sufficiency", sufficiency)) if value}
+    missed = [name for name, value in ratios.items() if not value.beats_controls]
+    reason = (
+        f"not above the controls: {' and '.join(missed)}" if missed else f"above the controls: {' and '.join(ratios)}"
+    )
+    return Verdict(necessity, sufficiency, not missed, reason)
