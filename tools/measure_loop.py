@@ -28,6 +28,33 @@ async def watch_memory(session: Session, peaks: dict[int, int]) -> None:
         await anyio.sleep(0.05)
 
 
+async def time_reads(session: Session, capture_id: str, run: Json, circuit_id: str, manifest_id: str) -> Json:
+    """The first call of each kind, which is the slowest."""
+    unit = {key: run["candidates"][0]["up"][key] for key in ("layer", "feature_idx")}
+    capture, of_run = {"capture_run_id": capture_id}, {"run_id": run["run_id"]}
+    calls: list[tuple[str, Json]] = [
+        ("get_feature", capture | unit),
+        ("search_features", capture | {"query": "whale"}),
+        ("search_features", capture | {"similar_to": unit}),
+        ("search_features", capture | {"contrast_capture_run_id": capture_id}),
+        ("search_features", capture | {"text": "The whale rose beside the ship."}),
+        ("get_discovery_results", of_run | {"ordering": "attr"}),
+        ("get_discovery_results", of_run | {"involving": unit}),
+        ("get_validation_manifest", {"manifest_id": manifest_id}),
+        ("get_circuit", {"circuit_id": circuit_id}),
+        ("list_circuits", {}),
+        *(("render_circuit", {"circuit_id": circuit_id, "format": kind}) for kind in ("png", "html")),
+    ]
+    seconds = {}
+    for tool, arguments in calls:
+        started = time.perf_counter()
+        await session.call(tool, **arguments)
+        seconds[f"{tool} {arguments.get('format') or ' '.join(list(arguments)[1:])}"] = round(
+            time.perf_counter() - started, 2
+        )
+    return seconds
+
+
 async def run_loop(session: Session, options: argparse.Namespace) -> Json:
     request = await register_assets(session, options.model, options.corpus, options.sae)
     estimate = (await session.job("estimate", "start_circuit_capture", **request))["estimate"]
@@ -36,6 +63,8 @@ async def run_loop(session: Session, options: argparse.Namespace) -> Json:
     attribution = await session.job("attribution", "run_attribution_pass", run_id=run["run_id"])
     validation = await session.job("validation", "validate_circuit_edges", run_id=run["run_id"], ordering="both")
     reproduction = await session.job("reproduction", "reproduce_validation", manifest_id=validation["manifest_id"])
+    circuit = await session.call("build_circuit_from_discovery", run_id=run["run_id"], name="Measured")
+    faithfulness = await session.job("faithfulness", "run_circuit_faithfulness", circuit_id=circuit["id"])
     actual = {
         "events": sum(layer["events"] for layer in capture["layers"]),
         "bytes": (await session.call("list_circuit_captures"))["captures"][0]["bytes"],
@@ -52,6 +81,10 @@ async def run_loop(session: Session, options: argparse.Namespace) -> Json:
             for kind in ("computed", "persistence")
         },
         "reproduction": {"within_tolerance": reproduction["within_tolerance"], "worst": reproduction["deltas"][0]},
+        "faithfulness": {"edges": circuit["n_edges"], **faithfulness},
+        "read_seconds": await time_reads(
+            session, capture["capture_run_id"], run, circuit["id"], validation["manifest_id"]
+        ),
     }
 
 

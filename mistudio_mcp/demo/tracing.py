@@ -16,13 +16,18 @@ def _unit(end: Json) -> Json:
     return {"layer": end["layer"], "feature_idx": end["feature_idx"]}
 
 
+def _is_about_a_word(end: Json) -> bool:
+    """Such features are easier to read than those about punctuation."""
+    return all(len(token) > 5 and token.strip().isalpha() for token in end["top_tokens"][:2])
+
+
 async def upstream_of_best_target(session: Session, run_id: str) -> list[list[int]]:
     """The keys of the validated edges into a well-supported feature of the top layer, and into its sources."""
     ranked = (await session.call("get_discovery_results", run_id=run_id, ordering="attr", limit=40))["candidates"]
     validated = [candidate for candidate in ranked if candidate["rung"] == 2]
     if not validated:
         return []
-    best = max(validated, key=lambda candidate: candidate["down"]["layer"])
+    best = max(validated, key=lambda candidate: (candidate["down"]["layer"], _is_about_a_word(candidate["down"])))
     found, targets = [_key(best)], [_unit(best["down"])]
     for _ in range(ROUNDS):
         keys = [key for target in targets for key in await _edges_into(session, run_id, target)]

@@ -1,6 +1,6 @@
 """Choosing the prompts and controls with which an edge is put to the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -47,6 +47,12 @@ class EdgeSampler:
     def tokens(self, unit: Unit) -> Array:
         """Where a unit fires, as ascending indices among the usable tokens."""
         return np.unique(np.concatenate([self._firings(unit.layer).tokens(f) for f in unit.features]))
+
+    def strong_tokens(self, units: Sequence[Unit]) -> list[Array]:
+        """For each unit, those of its tokens on which it reaches its root mean square."""
+        events = self.capture.events(units)
+        strong = (tokens[values >= self.scale(unit)] for unit in units for tokens, values in [events[unit]])
+        return [np.searchsorted(self._token_index, tokens[self._usable[tokens]]) for tokens in strong]
 
     def positions(self, window: int, unit: Unit | None = None) -> list[int]:
         """Where in a window a unit fires. Without one, its counted tokens."""

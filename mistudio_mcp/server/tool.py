@@ -22,6 +22,16 @@ CIRCUITS: frozenset[Category] = frozenset({"circuits"})
 EITHER: frozenset[Category] = frozenset({"circuits", "genetics"})
 
 
+_UNINFORMATIVE = [
+    ("minLength", 1),
+    ("maxLength", 100),
+    ("maxLength", 1000),
+    ("exclusiveMaximum", 2**31),
+    ("exclusiveMaximum", 2**63),
+]
+"""Bounds that no sensible call meets. They are still enforced."""
+
+
 def hints(
     read_only: bool = False, destructive: bool = False, idempotent: bool = True, network: bool = False
 ) -> types.ToolAnnotations:
@@ -118,7 +128,7 @@ def _plain(node: Any, definitions: Json) -> Any:
     plain = {
         key: _plain(value, definitions)
         for key, value in node.items()
-        if key not in ("title", "properties", "pattern") and value is not None
+        if key not in ("title", "properties", "pattern") and value is not None and (key, value) not in _UNINFORMATIVE
     }
     if "properties" in node:
         plain["properties"] = {name: _plain(value, definitions) for name, value in node["properties"].items()}

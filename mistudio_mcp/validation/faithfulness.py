@@ -76,17 +76,24 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
 
 
 def _prompts(sampler: EdgeSampler, top: list[Unit], n: int, rng: np.random.Generator) -> list[CircuitPrompt]:
-    """The top members take turns, so that a frequent one does not crowd out a rare one."""
+    """The top members take turns, so that a frequent one does not crowd out a rare one. Strong firings come first:
+    most of a feature's firings are faint, and say little about what it stands for."""
     windows, chosen = sampler.windows, dict[int, CircuitPrompt]()
-    queues = [sampler.windows_with(sampler.tokens(unit), rng, heldout_first=True) for unit in top]
+    queues = [
+        chain(*(sampler.windows_with(tokens, rng, heldout_first=True) for tokens in (strong, sampler.tokens(unit))))
+        for unit, strong in zip(top, sampler.strong_tokens(top), strict=True)
+    ]
     for window in chain.from_iterable(zip_longest(*queues)):
         if window is not None and (document := int(windows.document[window])) not in chosen:
             read = [sampler.positions(window, unit) for unit in top]
             length = 1 + max(chain.from_iterable(read))
+            tokens = windows.tokens(window)[:length].tolist()
+            if any(tokens == other.tokens for other in chosen.values()):
+                continue
             chosen[document] = CircuitPrompt(
                 document=document,
                 heldout=bool(windows.heldout[window]),
-                tokens=windows.tokens(window)[:length].tolist(),
+                tokens=tokens,
                 ablated_positions=[position for position in sampler.positions(window) if position < length],
                 read_positions=read,
             )
@@ -140,14 +147,17 @@ def _ratios(verdict: Verdict) -> dict[str, Ratio | None]:
 
 def _details(verdict: Verdict, rows: list[Json], capture: CaptureView, top: list[Unit]) -> Json:
     clean, ablated = (np.sum([row[name] for row in rows], axis=0) for name in ("units_clean", "units_without_members"))
+    firing = np.count_nonzero([row["units_clean"] for row in rows], axis=0).tolist()
     shifts = np.mean([row["output_kl"] for row in rows], axis=0)
     controls = {
         name: ratio and {"mean": float(np.mean(ratio.controls)), "max": max(ratio.controls), "p_value": ratio.p_value}
         for name, ratio in _ratios(verdict).items()
     }
     members = (
-        TopMember(**capture.describe(unit).model_dump(), drop_share=1 - after / before if before > 0 else None)
-        for unit, before, after in zip(top, clean, ablated, strict=True)
+        TopMember(
+            **capture.describe(unit).model_dump(), drop_share=1 - after / before if before > 0 else None, n_prompts=n
+        )
+        for unit, before, after, n in zip(top, clean, ablated, firing, strict=True)
     )
     return {
         "control": {"n": CONTROLS, **controls},

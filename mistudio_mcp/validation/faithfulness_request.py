@@ -57,6 +57,8 @@ class TopMember(UnitView):
     drop_share: Number | None
     """The share of its activation that goes when the lower members are ablated. Near 0 it is a passenger.
     Null if it fires on none of the prompts."""
+    n_prompts: int
+    """The prompts on which it fires. With few, its share is rough: raise n_prompts."""
 
 
 class OutputShift(Model):

@@ -12,7 +12,7 @@ from mistudio_mcp.circuits.pictures.layout import arrange
 from mistudio_mcp.circuits.views import top_tokens
 from mistudio_mcp.evidence import CLAIMED, NOT_VALIDATED, SAME_POSITION_DISCLOSURE, Rung, language_warning
 
-LINE_CELLS = 28
+LINE_CELLS = 27
 EXAMPLES = 6
 THINNEST, THICKEST = 1.2, 5.5
 
@@ -91,7 +91,7 @@ class Arrow:
     @property
     def facts(self) -> Facts:
         link, stated = self.link, self.link.stated
-        cited = f", manifest {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
+        cited = f", {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
         facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}"), ("Type", link.type)]
         if link.claimed_rung:
             facts.append(("Claimed elsewhere", f"rung {link.claimed_rung}, effect size {figure(stated.effect_size)}"))

@@ -1,0 +1,84 @@
+"""Measures how often discovery and validation pass what they should not, on a real capture. Changes no evidence.
+
+python tools/measure_error_rates.py HOME     (a home that measure_loop.py --home has filled)
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.discovery.counting import Firings
+from mistudio_mcp.discovery.mining import Options, Partition, mine
+from mistudio_mcp.discovery.pairs import RunView
+from mistudio_mcp.discovery.partitions import load_partition
+from mistudio_mcp.discovery.sampling import EdgeSampler
+from mistudio_mcp.discovery.scope import Numbering, Scope
+from mistudio_mcp.engine.model import LanguageModel
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
+from mistudio_mcp.store.workspace import Workspace
+from mistudio_mcp.validation.experiment import Experiment
+from mistudio_mcp.validation.request import Target
+from mistudio_mcp.validation.schemas import ValidateEdges
+from mistudio_mcp.validation.suppression import suppress
+
+
+def seeds_with_findings(capture: CaptureView, n_seeds: int) -> int:
+    """Mines the lowest two layers with the upper one shifted at random within each window."""
+    real = load_partition(Scope(Numbering(capture, {}), []), heldout=False)
+    text, (up, down) = real.text, capture.layers[:2]
+    lengths, starts = np.diff(text.starts), text.starts[text.window_of]
+    found = 0
+    for seed in range(n_seeds):
+        offsets = np.random.default_rng(seed).integers(lengths)[text.window_of]
+        order = starts + (np.arange(text.n_tokens) - starts + offsets) % lengths[text.window_of]
+        shifted = Partition(text, {up: real.layers[up], down: Firings(real.layers[down].by_token[order])})
+        found += len(mine(shifted, Options(null_shuffles=2)).survivors["up"]) > 0
+    return found
+
+
+def passing_shams(run: RunView, n_edges: int) -> tuple[int, int]:
+    """Tests the top edges with the upstream feature's direction swapped for that of an unrelated feature."""
+    capture, cpu = run.capture, torch.device("cpu")
+    workspace, sampler = capture.workspace, EdgeSampler(capture)
+    model = workspace.catalog.get(ModelRecord, capture.record.model_id)
+    runner = Runner(LanguageModel(Path(model.weights_folder), model.dtype, cpu))
+    saes = {n: SaeAdapter.load(workspace.folder(capture.sae(n)), capture.sae(n).centered, cpu) for n in capture.layers}
+    verdicts = []
+    for pair in run.first(n_edges):
+        test = Experiment.plan(
+            sampler, Target(pair.edge, pair.type, pair.standing), ValidateEdges(run_id=run.record.id)
+        )
+        if test.obstacle:
+            continue
+        others = sampler.controls(pair.edge, 40, np.random.default_rng(pair.rank))
+        unrelated = np.random.default_rng(pair.rank).choice(sorted(set(others) - set(test.design.null_features)))
+        sae, feature = saes[pair.edge.up.layer], pair.edge.up.features[0]
+        real = sae.decoder
+        sae.decoder = real.clone()
+        sae.decoder[feature] = real[unrelated] * real[feature].norm() / real[unrelated].norm()
+        verdicts.append(
+            replace(test, measured=suppress(runner, saes, test.design, test.prompts, lambda _: None)).passed
+        )
+        sae.decoder = real
+    return sum(map(bool, verdicts)), len(verdicts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("home", type=Path)
+    parser.add_argument("--trials", type=int, default=100)
+    options = parser.parse_args()
+    workspace = Workspace(options.home)
+    run = RunView(workspace, workspace.catalog.find(DiscoveryRecord)[-1])
+    print("Sham edges that passed: {} of {}".format(*passing_shams(run, options.trials)), flush=True)
+    print(f"Shifted layers with any finding: {seeds_with_findings(run.capture, options.trials)} of {options.trials}")
+
+
+if __name__ == "__main__":
+    main()
