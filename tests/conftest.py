@@ -39,7 +39,7 @@ def data(tmp_path):
 @pytest.fixture
 def agent(tmp_path, files, data):
     """A client of a server with an empty home."""
-    with in_process(tmp_path / "home", data, files.root) as client:
+    with in_process(tmp_path / "home", data, files.root, check_schemas=True) as client:
         yield client
 
 

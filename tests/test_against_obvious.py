@@ -111,7 +111,7 @@ def test_attribution_scores(world):
     by_fingerprint = {windows.fingerprint(window): window for window in range(len(windows))}
     for pair in run.first(6):
         u, d, (attempt,) = pair.edge.up.name, pair.edge.down.name, pair.standing.at(Rung.ATTRIBUTION)
-        sums, n_tokens = [], 0
+        sums, n_tokens, direct = [], 0, 0
         for window in map(by_fingerprint.get, attempt.details["prompts"]):
             assert not windows.heldout[window]
             clean = world.clean[window][UP]
@@ -124,8 +124,14 @@ def test_attribution_scores(world):
             world.saes[DOWN].encode(downstream)[fired, d].sum().backward()
             sums.append(float((activations.detach() * activations.grad)[fired, u].sum()))
             n_tokens += int(fired.sum())
+            step = torch.zeros((), requires_grad=True)
+            removed = (clean - world.saes[UP].with_feature(clean, u, fired, 0)).detach()
+            world.saes[DOWN].encode(downstream.detach() + step * removed)[fired, d].sum().backward()
+            direct += float(step.grad)
         shown = run.describe(pair).attribution
         assert shown.score == pytest.approx(sum(sums) / n_tokens / scale(world, d), rel=2e-3, abs=1e-5)
+        if shown.supported:
+            assert attempt.details["direct_share"] == pytest.approx(direct / sum(sums), rel=5e-3, abs=1e-3)
         assert shown.sign_consistency == pytest.approx(np.mean(np.array(sums) > 0))
 
 

@@ -88,6 +88,7 @@ def test_an_edit_retires_just_what_it_outdates(mined, data):
     assert after(lambda c: c.update(name="New", narrative="Words", budget={"intensity": 0.5})) == (3, True, True)
     assert after(lambda c: [c["members"].reverse(), c["edges"].reverse()]) == (3, True, True)
     assert after(lambda c: c["members"][0]["feature"].update(label="Named")) == (3, True, True)
+    assert after(lambda c: c["edges"][0].update(weight_prior=0.5)) == (3, True, True)
     assert after(lambda c: c["members"][0]["feature"].update(strength=9)) == (3, True, False)
     assert after(lambda c: c["members"][0]["feature"].update(sign=-1)) == (3, True, False)
     assert after(lambda c: c["members"].append(unit_ref(0, 20))) == (2, False, False)
@@ -193,5 +194,6 @@ def test_a_large_circuit_is_paged(mined):
     exported = mined.call("export_circuit_definition", circuit_id=page["id"])
     assert exported["definition"] is None
     assert len(json.dumps(mined.call("export_circuit_definition", circuit_id=page["id"], inline=True))) > 20_000
-    assert mined.call("export_circuit_slices", circuit_id=page["id"])["next_offset"] == 1
+    slices = mined.call("export_circuit_slices", circuit_id=page["id"])
+    assert (slices["total"], len(slices["slices"][0]["members"])) == (3, 20)
     assert page["id"] in mined.refusal("delete_asset", id=mined.sae_ids[0])

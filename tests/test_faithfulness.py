@@ -142,3 +142,34 @@ def test_members_that_are_like_the_controls_pass_at_most_one_time_in_twenty():
         covered += verdict.necessity.interval[0] < shares[0] < verdict.necessity.interval[1]
     assert 5 <= passes <= 30
     assert 0.9 < covered / 400 < 0.98
+
+
+def test_milder_tests_copies_and_loose_members_buy_no_rung_3(mined):
+    """The sink needs its source, but at layer 1 the circuit keeps the source and not the target that carries it."""
+    source, sink = planted.SOURCES[0], planted.SINKS[0]
+    keys = [(0, source, 1, source), (0, source, 2, sink)]
+    mined.validate(mined.run_id, keys)
+
+    def test(circuit, **options):
+        return mined.job("run_circuit_faithfulness", circuit_id=circuit["id"], n_prompts=6, **options)
+
+    circuit = mined.circuit(mined.sae_ids, keys)
+    failed = test(circuit)
+    assert (failed["passed"], failed["necessity"], failed["sufficiency"]) == pytest.approx((False, 1, 0), abs=1e-3)
+    copy = mined.circuit(mined.sae_ids, keys)
+    for seed in range(3):
+        milder = test(copy, mode="necessity", seed=seed)
+        assert (milder["passed"], milder["rung"], "does not count" in milder["rung_note"]) == (True, 2, True)
+    assert mined.call("get_circuit", circuit_id=copy["id"])["faithfulness"]["failed_manifests"] == [
+        failed["manifest_id"]
+    ]
+
+    padded = mined.call(
+        "update_circuit", circuit_id=copy["id"], members=[*copy["members"], unit_ref(1, planted.TARGETS[0])]
+    )
+    result = test(padded)
+    assert (result["passed"], result["rung"], "every member" in result["rung_note"]) == (True, 2, True)
+
+    mined.validate(mined.run_id, WIRED[:1])
+    true = mined.circuit(mined.sae_ids, WIRED[:1])
+    assert [test(true, **options)["rung"] for options in ({"k_nonmembers": 3}, {"mode": "necessity"})] == [2, 3]

@@ -347,10 +347,9 @@ def test_a_broken_document_gets_the_field_and_the_rule_and_changes_nothing(mined
         (broken("edges", THEIR_CIRCUIT["edges"] * 201), "at most 200"),
         (broken("saes", [{"layer": 1}]), "`members.1.layer` is 2"),
         (broken("saes.0", ours | {"layer": 0}), "`saes.0.layer` is 0"),
-        (broken("saes.0.source_hint", "C:\\saes\\one"), "`saes.0.source_hint`: must not be a local path"),
         (broken("calibration.onset", 0.9), "`onset` must not be above `cliff`"),
         (broken("provenance.created_at", "yesterday"), "`provenance.created_at`"),
-        (second_is_bad, "`sae.n_features` is 7"),
+        (second_is_bad, "`definitions.1.sae.n_features` is 7"),
     ]
     circuit = mined.circuit(mined.sae_ids, WIRED[:1])
     (data / "cut.json").write_text(json.dumps(THEIR_CIRCUIT)[:-9])
@@ -368,3 +367,54 @@ def test_a_broken_document_gets_the_field_and_the_rule_and_changes_nothing(mined
     typo[0]["feature"]["strenght"] = 1
     assert "strenght" in mined.refusal("update_circuit", **edit, members=typo)
     assert list(connection.iterdump()) == before
+
+
+def test_binding_keeps_provenance_and_results_and_local_paths_are_cut(mined):
+    hollow = {"layer": 2, "member_kind": "cluster_ref", "cluster_name": "Hollow"}
+    document = THEIR_CIRCUIT | {
+        "model": {"hf_id": "/models/small"},
+        "saes": [
+            {"layer": 1, "source_hint": "hf:lab/saes/one", "theirs": 1},
+            {"source_hint": "C:\\saes\\two"},
+            {"layer": 7},
+        ],
+        "members": [*THEIR_CIRCUIT["members"], hollow],
+        "faithfulness": {"necessity": 0.5},
+        "budget": {"intensity_range": []},
+    }
+    circuit = imported(mined, document)
+    assert circuit["saes"][1]["source_hint"] == "folder:two"
+    members = [*circuit["members"][:2], hollow | {"expanded_members": [{"feature_idx": 4, "strength": 1}]}]
+    bound = mined.call("update_circuit", circuit_id=circuit["id"], saes=mined.request["layers"][1:], members=members)
+    assert (bound["notes"], bound["calibration"]["cliff"], bound["claimed_faithfulness"]["necessity"]) == ([], 0.5, 0.5)
+    result = exported(mined, circuit["id"])
+    assert (result["saes"][0]["source_hint"], result["saes"][0]["theirs"]) == ("hf:lab/saes/one", 1)
+    assert result["model"]["hf_id"] == "folder:small"
+
+
+def test_a_claim_gives_way_to_a_measurement_and_stays_on_record(mined):
+    ends = {"up": unit_ref(*DECOYS[0][:2]), "down": unit_ref(*DECOYS[0][2:])}
+    edges = [ends | {"rung": 2, "effect_size": 5.0}]
+    circuit = mined.call(
+        "create_circuit", name="C", saes=mined.request["layers"], members=[*ends.values()], edges=edges
+    )
+    (edge,) = exported(mined, circuit["id"])["edges"]
+    assert (edge["rung"], edge["claimed_rung"]) == (2, 2)
+    mined.job("validate_circuit_edges", circuit_id=circuit["id"])
+    shown = mined.call("get_circuit", circuit_id=circuit["id"])
+    assert (shown["rung_language"], shown["edges"][0]["rung_language"]) == ("associated", "associated")
+    (edge,) = exported(mined, circuit["id"])["edges"]
+    assert (edge["rung"], edge["tested_and_failed"], edge["claimed_rung"], edge["claimed_effect_size"]) == (
+        0,
+        [2],
+        2,
+        5,
+    )
+
+
+def test_a_cluster_is_not_bound_to_other_weights(mined):
+    slices = mined.call("export_circuit_slices", circuit_id=mined.circuit(mined.sae_ids, WIRED[:1])["id"])["slices"]
+    slices[0]["sae"]["fingerprint"] = "other"
+    assert "other weights" in mined.refusal("import_circuit_definition", definition=slices[0], sae_id=mined.sae_ids[0])
+    bundle = mined.call("import_circuit_definition", definition={"definitions": slices}, sae_id=mined.sae_ids[1])
+    assert [cluster in bundle["next"] for cluster in bundle["cluster_profile_ids"]] == [True, False]

@@ -65,6 +65,11 @@ def test_attribution_supports_wired_edges_alone_and_orders_by_score(mined):
     assert result["n_supported"] == sum(candidate["rung"] for candidate in found.values())
     assert all(found[key]["rung_language"] == "suggested (attribution-supported)" for key in WIRED)
     assert all((found[key]["rung"], found[key]["tested_and_failed"]) == (0, []) for key in [*DECOYS, INHIBITION])
+    assert [(found[key]["type"], found[key]["type_basis"]) for key in (WIRED[0], CARRIED, DECOYS[0])] == [
+        ("computed", "gradient"),
+        ("persistence", "gradient"),
+        ("computed", "weights"),
+    ]
     scores = [candidate["attribution"]["score"] for candidate in found.values()]
     assert scores == sorted(scores, reverse=True)
     pmis = [candidate["stats"]["pmi"] for candidate in mined.candidates(mined.run_id).values()]

@@ -49,7 +49,7 @@ def test_listing_checks_and_reads_need_neither_torch_nor_the_network(mined, file
         assert agent.call("list_assets")["total"] == 5
         assert agent.call("list_circuit_captures")["total"] == 1
         assert agent.call("get_feature", capture_run_id=mined.capture_id, layer=0, feature_idx=0)["promoted_tokens"]
-        assert agent.call("search_features", capture_run_id=mined.capture_id, query="w0a")["total"] == 3
+        assert agent.call("search_features", capture_run_id=mined.capture_id, query="w0a")["total"] == 1 + 2 + 3
         circuit = agent.call("build_circuit_from_discovery", run_id=mined.run_id, name="Built")
         assert agent.call("render_circuit", circuit_id=circuit["id"])["path"].endswith(".png")
         assert agent.register(files.model, files.saes, files.texts) == mined.request

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Index, Model
@@ -16,19 +17,25 @@ MAX_STRENGTH = 300
 
 
 def _ascending_pair(values: list[float]) -> list[float]:
+    if not values:
+        return [0.0, 2.0]
     if len(values) != 2 or values[0] > values[1]:
         raise ValueError("must be [lowest, highest]")
     return values
 
 
-def _not_a_local_path(hint: str) -> str:
-    if PurePosixPath(hint).is_absolute() or PureWindowsPath(hint).is_absolute():
-        raise ValueError("must not be a local path")
-    return hint
+def _without_local_path(name: str) -> str:
+    is_path = name.startswith("~") or PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
+    return _folder_hint(name) if is_path else name
+
+
+def _folder_hint(path: str) -> str:
+    return f"folder:{PureWindowsPath(path).name}"  # Splits at either kind of slash.
 
 
 Title = Annotated[str, Field(min_length=1, max_length=120)]
 Narrative = Annotated[str, Field(max_length=10_000)]
+Portable = Annotated[str, AfterValidator(_without_local_path)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Intensity = Annotated[float, Field(ge=0, le=2)]
 IntensityRange = Annotated[list[float], AfterValidator(_ascending_pair)]
@@ -55,15 +62,17 @@ def parse(part: type[P], data: object) -> P:
     try:
         return part.model_validate(data)
     except ValidationError as error:
-        problems = (
-            f"`{'.'.join(map(str, problem['loc'])) or 'definition'}`: {problem['msg'].removeprefix('Value error, ')}."
-            for problem in error.errors()[:8]
-        )
-        raise Refusal(f"The definition is not valid, and nothing was stored. {' '.join(problems)}") from error
+        problems = " ".join(map(_explain, error.errors()[:8]))
+        raise Refusal(f"Nothing was stored, as the definition would not be valid. {problems}") from error
+
+
+def _explain(problem: ErrorDetails) -> str:
+    field = ".".join(map(str, problem["loc"]))
+    return f"{f'`{field}`: ' if field else ''}{problem['msg'].removeprefix('Value error, ')}."
 
 
 class ModelRef(Part):
-    hf_id: str | None = None
+    hf_id: Portable | None = None
     mistudio_model_id: str | None = None
     revision: str | None = None
     """Ours, as is the next: other readers ignore them."""
@@ -74,6 +83,11 @@ class ModelRef(Part):
         hf_id = model.source if model.revision else None
         return cls(hf_id=hf_id, mistudio_model_id=model.id, revision=model.revision, fingerprint=model.fingerprint)
 
+    def bound_to(self, actual: Self) -> Self:
+        """A hub id stays when the same model is here in a folder."""
+        same = self.fingerprint in (None, actual.fingerprint)
+        return self.model_copy(update=actual.model_dump(exclude_none=True)) if same else actual
+
 
 class SaeRef(Part):
     mistudio_sae_id: str | None = None
@@ -81,7 +95,7 @@ class SaeRef(Part):
     hook_type: str | None = None
     n_features: int | None = None
     d_model: int | None = None
-    source_hint: Annotated[str, AfterValidator(_not_a_local_path)] | None = None
+    source_hint: Portable | None = None
     hook_name: str | None = None
     """Ours, as is the next."""
     fingerprint: str | None = None
@@ -99,7 +113,7 @@ class SaeRef(Part):
         if sae.source is None:
             hint = "trained:train_sae"
         elif sae.source_files:
-            hint = f"folder:{PureWindowsPath(sae.source).name}"  # Splits at either kind of slash.
+            hint = _folder_hint(sae.source)
         else:
             hint = f"{'hf' if '/' in sae.source else 'saelens'}:{'/'.join(filter(None, [sae.source, sae.sae_name]))}"
         return cls(
@@ -123,6 +137,13 @@ class SaeRef(Part):
             if model.fingerprint in (None, catalog.get(ModelRecord, sae.model_id).fingerprint)
         ]
         return min(matches, key=lambda sae: sae.id != self.mistudio_sae_id, default=None)
+
+    def bound_to(self, actual: Self, field: str) -> Self:
+        """For the same weights. Where they are published says more than the folder in which they lie here."""
+        self.require_shape_of(actual, field)
+        is_published = (actual.source_hint or "").startswith(("hf:", "saelens:"))
+        hint = actual.source_hint if is_published else self.source_hint or actual.source_hint
+        return self.model_copy(update=actual.model_dump() | {"source_hint": hint})
 
     def require_shape_of(self, actual: "SaeRef", field: str) -> None:
         for key in ("layer", "n_features", "d_model"):

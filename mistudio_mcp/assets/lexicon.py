@@ -55,7 +55,7 @@ class Lexicon:
         rows = np.load(self._folder / _UNEMBEDDING, mmap_mode="r")
         blocks = np.array_split(rows, 1 + len(rows) // _ROWS_AT_A_TIME)
         logits = np.concatenate([block.astype(np.float32) @ direction.astype(np.float32) for block in blocks])
-        return [self.vocabulary[token] for token in np.argsort(-logits, kind="stable")[:n]]
+        return [self.vocabulary[token][:30] for token in np.argsort(-logits, kind="stable")[:n]]
 
 
 _lexicon = lru_cache(maxsize=2)(Lexicon)

@@ -176,6 +176,8 @@ class SavedCluster(Result):
     """With `layer`, this is a unit."""
     layer: int
     """The SAE's layer."""
+    members: list[Json]
+    """Each feature with its strength and top tokens. Check that they belong together."""
 
 
 class ListAssets(Paging):

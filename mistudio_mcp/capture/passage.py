@@ -10,6 +10,7 @@ from mistudio_mcp.capture.listing import readable_capture
 from mistudio_mcp.capture.plan import plan_windows
 from mistudio_mcp.capture.recorder import Recorder
 from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import leading
 from mistudio_mcp.store.events import OUTLIER
@@ -27,6 +28,8 @@ def read_passage(job: Job, arguments: ReadPassage) -> PassageFeatures:
     saes = {layer: load_sae(job, capture.sae(layer)) for layer in capture.layers}
     prefix = model.prefix(capture.sae(capture.layers[0]).prepend_bos)
     (ids,) = model.tokenize([arguments.text])
+    if not ids:
+        raise Refusal("`text` has no tokens. Give a word or a sentence.")
     windows = plan_windows([(0, ids)], prefix, record.window_tokens, len(ids), seed=0).windows
     recorder = Recorder(Runner(model), saes, record.layers, None, windows)
     shard = recorder.record(range(len(windows)), job.phase(0.5, 1, "Reading the passage."))

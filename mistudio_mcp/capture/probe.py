@@ -115,4 +115,4 @@ def _likely_mismatch(request: CaptureRequest, record: SaeRecord, sae: SaeAdapter
         return f"Its centring looks wrong: call register_sae with centered={str(not sae.centered).lower()}."
     if record.trained_on and not same_model_name(record.trained_on, request.model.source):
         return f"It says that it was trained on {record.trained_on}, and the model is {request.model.source}."
-    return f"Check that it was trained on {record.hook_name} of this very checkpoint, and on text of this kind."
+    return f"Either this text is unlike its training text, or it is not for {record.hook_name} of this checkpoint."

@@ -49,6 +49,10 @@ def save_cluster(workspace: Workspace, arguments: SaveCluster) -> SavedCluster:
     return SavedCluster(
         cluster_profile_id=record.id,
         layer=sae.layer,
+        members=[
+            {"feature_idx": m["feature_idx"], "strength": m["strength"], "top_tokens": m["meta"].get("top_tokens", [])}
+            for m in members
+        ],
         next=f'run_circuit_discovery with mode="seeded" and seed_refs=[{{"layer":{sae.layer},'
         f'"cluster_profile_id":"{record.id}"}}] finds its partners.',
     )

@@ -68,6 +68,11 @@ class Unit:
         return self.cluster_id or self.features[0]
 
 
+def interleaved(lists: list[list[str]], n: int) -> list[str]:
+    """A cluster's top tokens are its features' first tokens, then their second, and so on."""
+    return list(dict.fromkeys(tokens[rank] for rank in range(n) for tokens in lists if rank < len(tokens)))[:n]
+
+
 class CaptureView:
     """Reads of one finished capture that need no torch."""
 
@@ -128,10 +133,8 @@ class CaptureView:
         return Unit(layer, (name,))
 
     def top_tokens(self, unit: Unit, n: int = SHOWN_TOKENS) -> list[str]:
-        """A cluster's are its features' first tokens, then their second, and so on."""
         lists = [self.table(unit.layer)["top_tokens"][feature].as_py() for feature in unit.features]
-        tokens = dict.fromkeys(tokens[rank] for rank in range(n) for tokens in lists if rank < len(tokens))
-        return [token[:SHOWN_TOKEN_CHARACTERS] for token in list(tokens)[:n]]
+        return [token[:SHOWN_TOKEN_CHARACTERS] for token in interleaved(lists, n)]
 
     def describe(self, unit: Unit) -> UnitView:
         feature = None if unit.cluster_id else unit.features[0]

@@ -40,7 +40,8 @@ class Link:
 
     @property
     def language(self) -> str:
-        return rung_language(self.rung, self.claimed_rung)
+        """Once the edge has been tested here, the test speaks and the claim does not."""
+        return rung_language(self.rung, None if self.validation else self.claimed_rung)
 
     @property
     def type(self) -> EdgeType:
@@ -69,6 +70,12 @@ class Link:
             facts |= {"effect_size": rounded(test.details["effect_size"]), "validation_manifest_ref": test.source_id}
             if (share := test.details["direct_share"]) is not None:
                 facts["type_signals"] = (self.stated.type_signals or {}) | {"direct_share": rounded(share)}
+        if self.stated.validation_manifest_ref not in [attempt.source_id for attempt in self.standing.attempts]:
+            claims = {
+                "claimed_effect_size": self.stated.effect_size,
+                "claimed_manifest_ref": self.stated.validation_manifest_ref,
+            }
+            facts |= {name: value for name, value in claims.items() if value is not None}
         if gradient := self.attribution:
             score, consistency = (rounded(gradient.details[key]) for key in ("score", "sign_consistency"))
             facts["attribution"] = Attribution(score=score, sign_consistency=consistency, method="raw")
@@ -128,12 +135,26 @@ class Circuit:
         return [self.workspace.catalog.get(ManifestRecord, name) for name in self.record.faithfulness_manifests]
 
     @cached_property
+    def history(self) -> Standing:
+        """Every faithfulness attempt on these features, through whichever circuit."""
+        return standings(self.workspace.catalog, [self.identity])[0]
+
+    @property
+    def _current_passes(self) -> list[str]:
+        current = self.record.faithfulness_manifests
+        return [a.source_id for a in self.history.attempts if a.passed and a.source_id in current] if current else []
+
+    @property
+    def loose_members(self) -> list[Member]:
+        """Those on no edge. They could pass a faithfulness test on behalf of the validated ones."""
+        joined = {end for edge in self.definition.edges for end in edge.key}
+        return [member for member in self.members if member.key not in joined]
+
+    @cached_property
     def rung(self) -> Rung:
         lowest = min((link.rung for link in self.links), default=Rung.ASSOCIATED)
-        if lowest == Rung.VALIDATED and any(test.summary["passed"] for test in self.faithfulness_tests):
-            (standing,) = standings(self.workspace.catalog, [self.identity])
-            return Rung.FAITHFUL if standing.earned_by(Rung.FAITHFUL) else lowest
-        return lowest
+        faithful = self._current_passes and self.history.earned_by(Rung.FAITHFUL) and not self.loose_members
+        return Rung.FAITHFUL if lowest == Rung.VALIDATED and faithful else lowest
 
     @property
     def claimed_rung(self) -> int | None:
@@ -142,13 +163,14 @@ class Circuit:
 
     @property
     def language(self) -> str:
-        return rung_language(self.rung, self.claimed_rung)
+        refuted = any(link.validation and link.rung < Rung.VALIDATED for link in self.links)
+        return rung_language(self.rung, None if refuted else self.claimed_rung)
 
     @property
     def rung_manifest_ids(self) -> list[str]:
         if self.rung < Rung.VALIDATED:
             return []
-        passes = [test.id for test in self.faithfulness_tests if test.summary["passed"] and self.rung == Rung.FAITHFUL]
+        passes = self._current_passes if self.rung == Rung.FAITHFUL else []
         return list(dict.fromkeys([*passes, *(link.validation.source_id for link in self.links if link.validation)]))
 
     @property
@@ -156,8 +178,10 @@ class Circuit:
         """The latest test since the last edit of its structure."""
         if not (tests := self.faithfulness_tests):
             return None
-        passes = sum(test.summary["passed"] for test in tests)
-        return {**tests[-1].summary, "manifest_ref": tests[-1].id, "attempts": len(tests), "passes": passes}
+        counted = [attempt for attempt in self.history.attempts if attempt.passed is not None]
+        tally = {"attempts": len(counted), "passes": sum(bool(attempt.passed) for attempt in counted)}
+        failed = [attempt.source_id for attempt in counted if not attempt.passed][-10:]
+        return {**tests[-1].summary, "manifest_ref": tests[-1].id, **tally, "failed_manifests": failed}
 
     @property
     def obstacle(self) -> str | None:
@@ -187,11 +211,16 @@ class Circuit:
         if not self.links:
             return "A circuit without edges stays at rung 0. Add edges with update_circuit."
         if self.rung == Rung.VALIDATED:
+            if loose := ", ".join(name_of(member.key) for member in self.loose_members[:20]):
+                return f"Rung 3 needs every member on a validated edge. Join or remove {loose} with update_circuit."
             if self.faithfulness_tests:
-                return "Its faithfulness tests have not earned rung 3. See `faithfulness`, and revise the members."
+                return "Rung 3 needs most of the faithfulness tests at default ablations to pass. See `faithfulness`."
             return call("run_circuit_faithfulness", circuit_id=self.record.id)
         if any(link.rung < Rung.VALIDATED and not link.validation for link in self.links):
-            return call("validate_circuit_edges", circuit_id=self.record.id)
+            return (
+                f"{call('validate_circuit_edges', circuit_id=self.record.id)}. Remove an edge that proves not "
+                "testable, or capture text on which its ends fire together."
+            )
         return "Some edges were tested and have not earned rung 2. Report that, or remove them with update_circuit."
 
     @cached_property

@@ -50,7 +50,9 @@ class Member(Part):
             self.member_kind = "cluster_ref"
         if self.member_kind == "feature_ref" and self.feature is None:
             raise ValueError("a feature_ref needs `feature`")
-        if self.member_kind == "cluster_ref" and not (self.cluster_profile_id or self.expanded_members):
+        if self.member_kind == "cluster_ref" and not (
+            self.cluster_profile_id or self.cluster_name or self.expanded_members
+        ):
             raise ValueError("a member needs `feature`, or for a cluster `cluster_profile_id` or `expanded_members`")
         return self
 
@@ -231,7 +233,9 @@ class CircuitDefinition(Part):
                 raise ValueError(f"`edges.{number}` must ascend: `up.layer` must be below `down.layer`")
             for end, key in zip(("up", "down"), edge.key, strict=True):
                 if key not in members:
-                    raise ValueError(f"`edges.{number}.{end}` is {name_of(key)}, and edges must join members")
+                    raise ValueError(
+                        f"`edges.{number}.{end}` is {name_of(key)}, and edges must join members: change both together"
+                    )
             if (identity := (edge.key, edge.type == "attention_mediated")) in seen:
                 raise ValueError(f"`edges.{number}` repeats an earlier edge, and an edge is listed once")
             seen.add(identity)

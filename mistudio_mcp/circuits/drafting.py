@@ -7,6 +7,7 @@ from mistudio_mcp.assets.interchange import SaeRef, parse
 from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.capture.features import capture_of_sae
 from mistudio_mcp.capture.profiles import complete_member
+from mistudio_mcp.capture.units import SHOWN_TOKENS
 from mistudio_mcp.circuits.definition import CircuitDefinition, Member
 from mistudio_mcp.circuits.schemas import EdgeInput, MemberInput, SaeInput
 from mistudio_mcp.errors import Refusal
@@ -27,16 +28,13 @@ def draft_saes(
     catalog: Catalog, given: Sequence[SaeInput], before: CircuitDefinition | None = None
 ) -> tuple[list[SaeRef], list[SaeRecord]]:
     """The references, and the registered SAEs among them. An imported reference that is passed back stays."""
-    refs, records = [], []
+    refs, records, unclaimed = [], [], list(before.saes if before else [])
     for number, entry in enumerate(given):
         stated = parse(SaeRef, entry.model_dump(exclude_none=True))
-        earlier = [
-            r
-            for r in (before.saes if before else [])
-            if (r.layer, r.mistudio_sae_id) == (entry.layer, entry.mistudio_sae_id)
-        ]
+        earlier = [ref for ref in unclaimed if (ref.layer, ref.mistudio_sae_id) == (entry.layer, entry.mistudio_sae_id)]
         if earlier and not entry.sae_id and not catalog.get_if_present(SaeRecord, entry.mistudio_sae_id):
             refs.append(earlier[0])
+            unclaimed.remove(earlier[0])
             continue
         if not stated.mistudio_sae_id:
             raise Refusal(f'`saes.{number}` needs a `sae_id`. Call list_assets(kind="sae") for the ids.')
@@ -61,27 +59,21 @@ class MemberDrafter:
     def draft(self, given: MemberInput, number: int) -> Json:
         member = given.model_dump(exclude_none=True, exclude={"feature_idx"})
         if given.feature_idx is not None:
-            member["feature"] = member.get("feature", {"feature_idx": given.feature_idx})
-        if "feature" in member and (
-            given.cluster_profile_id or given.feature_idx not in (None, member["feature"]["feature_idx"])
-        ):
+            member.setdefault("feature", {"feature_idx": given.feature_idx})
+        index = member.get("feature", {}).get("feature_idx")
+        if index is not None and (given.cluster_profile_id or given.feature_idx not in (None, index)):
             raise Refusal(f"`members.{number}` names more than one unit. Give one feature or one cluster.")
-        name = (
-            member["feature"]["feature_idx"] if "feature" in member else given.cluster_profile_id or given.cluster_name
-        )
-        earlier = self._before.get((given.layer, name))
-        known = (
-            {feature.feature_idx: feature.model_dump(exclude_none=True) for feature in earlier.features}
-            if earlier
-            else {}
-        )
+        earlier = self._before.get((given.layer, given.cluster_profile_id or given.cluster_name or index))
+        known = {f.feature_idx: f.model_dump(exclude_none=True) for f in (earlier.features if earlier else [])}
         member = (earlier.model_dump(exclude_none=True) if earlier else {}) | member
-        if "feature" in member:
-            return member | {"feature": self._feature(given.layer, member["feature"], known)}
+        if index is not None:
+            member["feature"] = self._feature(given.layer, member["feature"], known)
+            if "strength" not in member["feature"]:
+                raise Refusal(f"`members.{number}.layer` is {given.layer}, and `saes` has no registered SAE there.")
+            return member
         if given.cluster_profile_id and not earlier and not member.get("expanded_members"):
-            member = member | from_profile(
-                self._catalog.get(ClusterRecord, given.cluster_profile_id), member, self._saes
-            )
+            profile = self._catalog.get(ClusterRecord, given.cluster_profile_id)
+            member |= from_profile(profile, member, self._saes)
         if features := member.get("expanded_members"):
             member["expanded_members"] = [self._feature(given.layer, feature, known) for feature in features]
         return member
@@ -92,7 +84,10 @@ class MemberDrafter:
             return given  # The definition's own check words the refusal.
         earlier = known.get(index, {})
         feature = earlier | {key: value for key, value in given.items() if value is not None}
-        feature["meta"] = (given.get("meta") or {}) | earlier.get("meta", {})
+        meta = earlier.get("meta", {})
+        feature["meta"] = meta | (given.get("meta") or {})
+        if meta.get("top_tokens") and feature["meta"]["top_tokens"] == meta["top_tokens"][:SHOWN_TOKENS]:
+            feature["meta"]["top_tokens"] = meta["top_tokens"]  # get_circuit shows only the first few.
         if layer not in self._saes:
             return feature
         if feature.get("label") in ("", self._labels(layer).get(index)):
@@ -116,5 +111,6 @@ def draft_edge(given: EdgeInput, before: CircuitDefinition | None = None) -> Jso
     same.sort(key=lambda edge: (edge.type == "attention_mediated") != (given.type == "attention_mediated"))
     earlier = same[0].model_dump(exclude_none=True) if same else {}
     if given.rung_language:
-        return earlier or given.model_dump(include={"up", "down", "type", "position"}, exclude_none=True)
-    return earlier | given.model_dump(exclude_none=True)
+        return earlier | given.model_dump(include={"up", "down", "type", "position", "weight_prior"}, exclude_none=True)
+    # Exports keep a claimed `rung`, so a hand-made one is also marked as a claim.
+    return earlier | ({"claimed_rung": given.rung} if given.rung else {}) | given.model_dump(exclude_none=True)

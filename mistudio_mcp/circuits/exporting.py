@@ -15,6 +15,8 @@ from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.files import atomically, digest
 from mistudio_mcp.store.workspace import Workspace
 
+SLICE_CHARACTERS = REPLY_CHARACTERS - 1000
+
 
 def export_file(circuit: Circuit, stem: str, suffix: str, content: bytes, version: object) -> Path:
     """The name holds a digest of `version`, so that a changed circuit never overwrites an earlier export."""
@@ -64,7 +66,7 @@ def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
     path = export_file(
         circuit, "slices", ".json", as_json(bundle), [current_definition(circuit).document(), circuit.rung]
     )
-    shown = leading(bundle["definitions"][arguments.offset :], REPLY_CHARACTERS - 1000)
+    shown = leading(map(_fitting, bundle["definitions"][arguments.offset :]), SLICE_CHARACTERS)
     more = end if (end := arguments.offset + len(shown)) < len(slices) else None
     return Slices(
         parent_rung=circuit.rung,
@@ -76,6 +78,14 @@ def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
         next_offset=more,
         next=call("export_circuit_slices", circuit_id=circuit.record.id, offset=more) if more else None,
     )
+
+
+def _fitting(document: Json) -> Json:
+    """A slice that is too long for a reply goes without its descriptions. The file has them."""
+    if len(json.dumps(document)) <= SLICE_CHARACTERS:
+        return document
+    members = [member | {"meta": None} for member in document["members"]]
+    return document | {"members": members, "narrative": "This slice is partial. Its descriptions are in the file."}
 
 
 def _slice(circuit: Circuit, layer: int) -> ClusterDefinition:

@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 
 from mistudio_mcp.assets.clusters import store_cluster
 from mistudio_mcp.assets.interchange import ClusterBundle, ClusterDefinition, SaeRef, parse
+from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.definition import CircuitDefinition
 from mistudio_mcp.circuits.drafting import from_profile, one_model
@@ -70,7 +71,15 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
             ref.require_shape_of(SaeRef.of(catalog, sae), f"saes.{number}")
             ref.layer, ref.n_features, ref.fingerprint = sae.layer, sae.n_features, sae.fingerprint
             found.append(sae)
-    saes, document = one_model(found), definition.document()
+    saes = one_model(found)
+    for layer, sae in saes.items():
+        labels = labels_of(catalog, sae.fingerprint)
+        for feature in (
+            feature for member in definition.members if member.layer == layer for feature in member.features
+        ):
+            if feature.label == labels.get(feature.feature_idx):
+                feature.label = None  # So that it follows the catalog's label.
+    document = definition.document()
     for member in document["members"]:
         profile = catalog.get_if_present(ClusterRecord, member["cluster_profile_id"])
         if profile and not member["expanded_members"]:
@@ -78,7 +87,8 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
     record = new_record(parse(CircuitDefinition, document), {layer: sae.id for layer, sae in saes.items()}, arguments)
     catalog.put(record)
     circuit = Circuit(workspace, record)
-    return Imported(circuit=show(circuit), next=circuit.next_step)
+    notes = ["Its faithfulness is a claim until this copy is tested."] if definition.faithfulness else []
+    return Imported(circuit=show(circuit, notes), next=circuit.next_step)
 
 
 def _import_clusters(
@@ -86,8 +96,15 @@ def _import_clusters(
 ) -> Imported:
     catalog = workspace.catalog
     chosen = catalog.get(SaeRecord, sae_id) if sae_id else None
+    layers = {definition.sae.layer for definition in definitions}
+    records = []
     with catalog.transaction():
-        records = [store_cluster(catalog, d, chosen or d.sae.find(catalog, d.model), arguments) for d in definitions]
+        for number, definition in enumerate(definitions):
+            # In a bundle of several layers, `sae_id` is meant for its own.
+            for_another = chosen and chosen.layer in layers and definition.sae.layer not in (None, chosen.layer)
+            sae = chosen if chosen and not for_another else definition.sae.find(catalog, definition.model)
+            field = f"definitions.{number}.sae" if len(definitions) > 1 else "sae"
+            records.append(store_cluster(catalog, definition, sae, arguments, field))
     advice = 'run_circuit_discovery with granularity="cluster" mines them.'
     if unbound := [record.id for record in records if not record.sae_id]:
         advice = (

@@ -39,7 +39,7 @@ class FeatureInput(Arguments):
     """For steering. Default: 0.15 of its maximum in a capture."""
     sign: Literal[1, -1] | None = None
     """-1 subtracts it."""
-    label: str | None = Field(default=None, max_length=200)
+    label: str | None = None
     """Default: its own label."""
     pinned: bool | None = None
     """Stored."""
@@ -87,7 +87,7 @@ class EdgeInput(Arguments):
     claimed_rung: ClaimedRung | None = None
     """A claim."""
     rung_language: str | None = None
-    """Marks an edge as get_circuit gave it, whose evidence stays as it is."""
+    """Marks an edge as get_circuit gave it, whose evidence is then not read."""
     tested_and_failed: list[ClaimedRung] | None = None
     """A claim."""
     effect_size: float | None = None

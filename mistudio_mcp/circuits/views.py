@@ -43,9 +43,19 @@ def _edge(link: Link) -> Json:
         for end, node in (("up", edge.up), ("down", edge.down))
     }
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
+    if not link.attribution:  # What a document says was measured is only its claim.
+        shown.pop("attribution", None)
+    if not link.validation:
+        shown.pop("type_signals", None)
     if edge.coactivation:
         shown["coactivation"] = edge.coactivation.model_dump(include={"pmi", "support", "replicated_heldout"})
     return {**ends, **shown, "rung_language": link.language}
+
+
+def _without_long_probes(calibration: Json | None) -> Json | None:
+    if calibration and len(to_json(calibration["probe_set"])) > 2000:
+        return calibration | {"probe_set": f"<{len(calibration['probe_set'])} probes; see the export>"}
+    return calibration
 
 
 def summarize(circuit: Circuit) -> CircuitSummary:
@@ -80,7 +90,7 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         budget=document["budget"],
         faithfulness=circuit.faithfulness,
         claimed_faithfulness=document["faithfulness"],
-        calibration=document["calibration"],
+        calibration=_without_long_probes(document["calibration"]),
         calibration_status="claimed" if definition.calibration else None,
         genetics=None,
         arguments=record.arguments,

@@ -7,6 +7,7 @@ upstream feature's contribution. So one backward pass per prompt gives the score
 1. Draw discovery-partition prompts in which the two units fire together.
 2. Differentiate the downstream activation, summed over the tokens where the upstream unit fires.
 3. Dot it with the contribution, and with control directions of the same norm.
+   The gradient at the downstream site gives the part that the skip connection carries.
 4. Divide by the number of tokens and the downstream scale, so that scores compare across edges.
 """
 
@@ -49,7 +50,7 @@ class Scoring:
     prompts: list[Prompt]
     controls: list[int]
     sums: dict[int, Array] = field(default_factory=dict)
-    """Per window: the sum over its tokens for the upstream unit, then for each control."""
+    """Per window, summed over its tokens: the upstream unit, each control, and the skip connection alone."""
 
 
 def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
@@ -131,7 +132,7 @@ def _downstream_total(
 
 def _dot(sae: SaeAdapter, scoring: Scoring, residual: Tensor, gradient: Tensor) -> Array:
     vectors = sae.matched_vectors(sae.contribution(residual, scoring.edge.up.features), scoring.controls)
-    return (vectors * gradient).sum((1, 2)).cpu().numpy()
+    return torch.cat([vectors * gradient[0], vectors[:1] * gradient[1]]).sum((1, 2)).cpu().numpy()
 
 
 def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
@@ -139,7 +140,7 @@ def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
     n_tokens = sum(len(prompt.positions) for prompt in scoring.prompts)
     scores = sums.sum(axis=0) / (n_tokens * sampler.scale(scoring.edge.down))
     score, sign_consistency = float(scores[0]), float(np.mean(sums[:, 0] > 0))
-    p_value, threshold = rank_test(score, scores[1:])
+    p_value, threshold = rank_test(score, scores[1:-1])
     failures = {
         "the score is not positive": score <= ROUNDING_FLOOR,
         f"fewer than {MIN_PROMPTS} prompts": len(sums) < MIN_PROMPTS,
@@ -152,6 +153,7 @@ def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
     details = {
         "score": score,
         "sum": float(sums[:, 0].sum()),
+        "direct_share": float(scores[-1]) / score if reason is None else None,
         "n_tokens": n_tokens,
         "sign_consistency": sign_consistency,
         "control_threshold": threshold,

@@ -17,6 +17,7 @@ from mistudio_mcp.discovery.schemas import (
     EdgeType,
     Ordering,
     Stats,
+    TypeBasis,
     ValidationView,
 )
 from mistudio_mcp.discovery.scope import Numbering
@@ -57,10 +58,18 @@ def _type_for(share: float) -> EdgeType:
     return "persistence" if share >= PERSISTENCE_SHARE else "computed"
 
 
+def _best_share(standing: Standing) -> tuple[float, TypeBasis] | None:
+    sources: dict[TypeBasis, Rung] = {"intervention": Rung.VALIDATED, "gradient": Rung.ATTRIBUTION}
+    for basis, rung in sources.items():
+        for attempt in reversed(standing.at(rung)):
+            if (share := attempt.details["direct_share"]) is not None:
+                return share, basis
+    return None
+
+
 def edge_type(presumed: EdgeType, standing: Standing) -> EdgeType:
-    """From the latest measured direct share, if there is one."""
-    measured = (attempt.details["direct_share"] for attempt in reversed(standing.at(Rung.VALIDATED)))
-    return next((_type_for(share) for share in measured if share is not None), presumed)
+    """From the latest direct share that an intervention, or else a gradient, has given."""
+    return _type_for(best[0]) if (best := _best_share(standing)) else presumed
 
 
 @dataclass(frozen=True)
@@ -162,6 +171,7 @@ class RunView:
             up=self.capture.describe(pair.edge.up),
             down=self.capture.describe(pair.edge.down),
             type=pair.type,
+            type_basis=best[1] if (best := _best_share(standing)) else "weights",
             stats=Stats.model_validate({**pair.row, "lift": math.exp(pair.row["pmi"])}),
             replicated_heldout=pair.row["replicated_heldout"],
             attribution=AttributionView.model_validate(pair.attribution) if pair.attribution else None,

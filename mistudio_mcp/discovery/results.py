@@ -31,11 +31,11 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
 def next_step(run: DiscoveryRecord) -> str:
     if not run.n_candidates:
         return "No pair survived. Capture more text, or lower s_min."
-    if not run.last_attribution_task:
-        return call("run_attribution_pass", run_id=run.id)
-    if not run.report["validation"]:
+    if run.report["validation"]:
+        return call("build_circuit_from_discovery", run_id=run.id, name="...")
+    if run.last_attribution_task:
         return call("validate_circuit_edges", run_id=run.id, ordering="both")
-    return call("list_validation_manifests", discovery_run_id=run.id)
+    return call("run_attribution_pass", run_id=run.id)
 
 
 def _list_runs(workspace: Workspace, arguments: GetDiscoveryResults) -> DiscoveryResults:

@@ -8,6 +8,7 @@ from mistudio_mcp.capture.units import UnitRef, UnitView
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed
 
 EdgeType = Literal["computed", "persistence", "attention_mediated"]
+TypeBasis = Literal["weights", "gradient", "intervention"]
 Ordering = Literal["coact", "attr"]
 CandidateKey = tuple[Index, Index | Id, Index, Index | Id]
 CandidateKeys = Annotated[list[CandidateKey], Field(min_length=1, max_length=200)]
@@ -23,7 +24,7 @@ class RunDiscovery(Arguments):
     seed_refs: list[UnitRef] | None = Field(default=None, max_length=200)
     """The units to start from in seeded mode."""
     positions: Literal["same", "attention"] = "same"
-    """same: both units fire on one token."""
+    """same: both units fire on one token. This version refuses attention."""
     s_min: int = Field(default=20, ge=1, lt=2**31)
     """The fewest co-firings for a pair to be ranked. They must also lie in 5 documents."""
     fdr_q: float = Field(default=0.05, gt=0, lt=1)
@@ -37,8 +38,10 @@ class RunDiscovery(Arguments):
 
     @model_validator(mode="after")
     def _seeds_go_with_seeded_mode(self) -> Self:
+        if self.seed_refs and "mode" not in self.model_fields_set:
+            self.mode = "seeded"
         if bool(self.seed_refs) != (self.mode == "seeded"):
-            raise ValueError('mode="seeded" and `seed_refs` go together: give both or neither')
+            raise ValueError('give `seed_refs` with mode="seeded", and none with mode="open"')
         return self
 
 
@@ -215,7 +218,9 @@ class Candidate(Model):
     down: UnitView
     """The unit on the higher layer."""
     type: EdgeType
-    """persistence: the skip connection explains half or more. Estimated until the edge is validated."""
+    """persistence: the skip connection explains half or more."""
+    type_basis: TypeBasis
+    """What the type rests on. From weights alone, `computed` says little."""
     stats: Stats
     """From the discovery partition."""
     replicated_heldout: bool

@@ -160,7 +160,7 @@ class Runner:
         read_layer: int,
         objective: Callable[[Sequence[int], Sequence[Tensor]], Tensor],
     ) -> list[Tensor]:
-        """For each request, the gradient with respect to the residual at `layer`: [positions, d_model].
+        """For each request, the gradients at `layer` and at `read_layer`: [2, positions, d_model].
 
         `objective` gets the indices of some requests and their residuals at `read_layer`, and returns the
         sum of their objectives. Rows of a batch don't interact, so one backward pass serves them all.
@@ -177,9 +177,10 @@ class Runner:
             counts = [len(requests[index].positions) for index in indices]
             rows = [row for row, count in enumerate(counts) for _ in range(count)]
             positions = [position for index in indices for position in requests[index].positions]
-            total = objective(indices, seen[0][rows, positions].split(counts))
-            (gradient,) = torch.autograd.grad(total, start)
-            return dict(zip(indices, gradient[rows, positions].float().split(counts), strict=True))
+            read = seen[0][rows, positions]
+            at_start, at_read = torch.autograd.grad(objective(indices, read.split(counts)), [start, read])
+            both = torch.stack([at_start[rows, positions], at_read]).float()
+            return dict(zip(indices, both.split(counts, dim=1), strict=True))
 
         return _in_order(self._in_batches(lengths, run))
 

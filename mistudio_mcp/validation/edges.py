@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
 from mistudio_mcp.evidence import ALPHA, SAME_POSITION_DISCLOSURE, Rung
@@ -34,8 +35,8 @@ def validate(job: Job, arguments: ValidateEdges) -> ValidationResult:
     selection = select(job.workspace, arguments)
     job.progress(0.01, "Choosing prompts.")
     sampler = EdgeSampler(selection.capture)
-    targets = {target.edge.identity: target for targets in selection.orderings.values() for target in targets}
-    tests = {identity: Experiment.plan(sampler, target, arguments) for identity, target in targets.items()}
+    targets = {target.edge: target for targets in selection.orderings.values() for target in targets}
+    tests = {edge: Experiment.plan(sampler, target, arguments) for edge, target in targets.items()}
 
     job.progress(0.03, "Loading the model.")
     layers = sorted({unit.layer for test in tests.values() for unit in (test.edge.up, test.edge.down)})
@@ -62,18 +63,19 @@ def _add_to_run(
 
 
 def _store(
-    job: Job, selection: Selection, arguments: ValidateEdges, tests: dict[str, Experiment], provenance: Json
+    job: Job, selection: Selection, arguments: ValidateEdges, tests: dict[Edge, Experiment], provenance: Json
 ) -> ValidationResult:
     manifest_id = new_id("manifest")
-    chosen = {name: [target.edge.identity for target in targets] for name, targets in selection.orderings.items()}
+    chosen = {name: [target.edge for target in targets] for name, targets in selection.orderings.items()}
     job.seal()
-    for identity, test in tests.items():
+    # Two clusters of the same features are one edge, and make one attempt.
+    for identity, test in {edge.identity: test for edge, test in tests.items()}.items():
         if attempt := test.attempt(manifest_id):
             record_attempt(job.catalog, identity, attempt)
     edges, rows = [], []
-    for (identity, test), standing in zip(tests.items(), standings(job.catalog, list(tests)), strict=True):
+    for test, standing in zip(tests.values(), standings(job.catalog, [edge.identity for edge in tests]), strict=True):
         edges.append(test.result(selection.capture, standing))
-        rows.append(test.manifest_row(edges[-1], standing, [name for name in chosen if identity in chosen[name]]))
+        rows.append(test.manifest_row(edges[-1], standing, [name for name in chosen if test.edge in chosen[name]]))
 
     latest = {name: survival_of([tests[e].passed for e in ids], manifest_id) for name, ids in chosen.items()}
     of_run = _add_to_run(job, arguments.run_id, selection, latest, arguments) if arguments.run_id else None
@@ -104,6 +106,7 @@ def _store(
         advice = f"{rest} has the other edges. Then {advice}."
     return ValidationResult(
         manifest_id=manifest_id,
+        capture_run_id=selection.capture.record.id,
         lag0_disclosure=SAME_POSITION_DISCLOSURE,
         edges=shown,
         total=len(edges),

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from mistudio_mcp import evidence
+from mistudio_mcp.assets.lexicon import lexicon_of
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.sampling import EdgeSampler, edge_rng
@@ -16,6 +17,7 @@ from mistudio_mcp.validation.suppression import Design, PromptDesign
 from mistudio_mcp.validation.verdict import Effect, Measurements, summarize
 
 SHOWN_HISTORY = 20
+SHOWN_CONTEXT = 24
 
 
 @dataclass
@@ -33,17 +35,21 @@ class Experiment:
         edge, standing = target.edge, target.standing
         settings = (arguments.seed, arguments.prompts_per_edge, arguments.null_samples, arguments.baseline)
         rng, windows = edge_rng(edge, "validation", *settings), sampler.windows
+        lexicon = lexicon_of(sampler.capture.workspace, sampler.capture.record.model_id)
         spent = {text for attempt in standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
         fresh: list[PromptDesign] = []
         reused: list[PromptDesign] = []
         for prompt in sampler.prompts(edge, rng, heldout_first=True):
+            tokens = windows.tokens(prompt.window)
             was_used = windows.fingerprint(prompt.window) in spent
             (reused if was_used else fresh).append(
                 PromptDesign(
                     document=windows.document[prompt.window].item(),
                     heldout=prompt.heldout,
                     used_by_attribution=was_used,
-                    tokens=windows.tokens(prompt.window).tolist(),
+                    text=lexicon.decode(tokens[: prompt.positions[-1] + 1][-SHOWN_CONTEXT:]),
+                    read_on=[lexicon.vocabulary[token] for token in tokens[prompt.positions]],
+                    tokens=tokens.tolist(),
                     positions=prompt.positions,
                 )
             )
@@ -94,7 +100,7 @@ class Experiment:
             return None
         texts = sorted((prompt.tokens, prompt.positions) for prompt in self.prompts)
         draw = digest(texts, self.design.null_features, self.arguments.baseline)
-        details = {**asdict(effect), "n_prompts": len(self.prompts)}
+        details = {**asdict(effect), "n_prompts": len(self.prompts), "cofire_rate": self.cofire_rate}
         return Attempt(
             Rung.VALIDATED, manifest_id, draw, bool(self.passed), effect.meets_defaults, self._strict, details
         )

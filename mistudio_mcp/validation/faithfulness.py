@@ -5,6 +5,7 @@
 3. Compare the two ratios with those of the random sets, and add the attempt to the circuit's history.
 """
 
+import math
 from dataclasses import fields
 from itertools import chain, zip_longest
 
@@ -63,7 +64,9 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     }
     keep_manifest(job, manifest_id, KIND, arguments, provenance, sections, summary, circuit_id=circuit.record.id)
     draw = digest(sorted(prompt.tokens for prompt in prompts), design.controls)
-    attempt = Attempt(Rung.FAITHFUL, manifest_id, draw, verdict.passed, verdict.passed, True, {})
+    why_uncounted = _why_uncounted(circuit, design)
+    passed = None if why_uncounted else verdict.passed
+    attempt = Attempt(Rung.FAITHFUL, manifest_id, draw, passed, bool(passed), True, {"mode": arguments.mode})
     record_attempt(job.catalog, circuit.identity, attempt)
     record = job.catalog.get(CircuitRecord, circuit.record.id)
     advice = "The circuit was edited during the test, so this result does not count for it. Test it again."
@@ -71,8 +74,27 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
         record.faithfulness_manifests.append(manifest_id)
         job.catalog.put(record)
         advice = call("render_circuit", circuit_id=record.id)
-    rung = Circuit(job.workspace, record).rung
-    return FaithfulnessResult(manifest_id=manifest_id, rung=rung, next=advice, **summary, **details)
+    now = Circuit(job.workspace, record)
+    return FaithfulnessResult(
+        manifest_id=manifest_id,
+        capture_run_id=capture.record.id,
+        rung=now.rung,
+        rung_note=why_uncounted or now.next_step,
+        next=advice,
+        **summary,
+        **details,
+    )
+
+
+def _why_uncounted(circuit: Circuit, design: CircuitDesign) -> str | None:
+    """A milder test is reported, but must not outvote the full one."""
+    fewest = min(design.ablate_all_n or math.inf, (design.with_sufficiency and design.k_nonmembers) or math.inf)
+    if any(fewest < circuit.saes[layer].n_features for layer in design.lower):
+        return "This test does not count towards rung 3, as k_nonmembers or ablate_all_n makes it milder."
+    full = [a.passed for a in circuit.history.attempts if a.details["mode"] == "both" and a.passed is not None]
+    if not design.with_sufficiency and full and 2 * sum(full) <= len(full):
+        return "This test does not count towards rung 3, as it leaves out sufficiency after the full test failed."
+    return None
 
 
 def _prompts(sampler: EdgeSampler, top: list[Unit], n: int, rng: np.random.Generator) -> list[CircuitPrompt]:
@@ -136,7 +158,9 @@ def _summary(verdict: Verdict, rows: list[Json], arguments: RunFaithfulness) -> 
         summary[f"{name}_interval"] = [rounded(end) for end in ratio.interval] if ratio else None
     clean, without_all = (sum(row[name] for row in rows) for name in ("clean", "without_all"))
     return summary | {
-        "sufficiency_k": arguments.k_nonmembers,
+        "mode": arguments.mode,
+        "sufficiency_k": arguments.k_nonmembers if arguments.mode == "both" else None,
+        "ablate_all_n": arguments.ablate_all_n,
         "all_ablated_drop": rounded(1 - without_all / clean) if clean else 0.0,
     }
 

@@ -24,11 +24,11 @@ class RunFaithfulness(Arguments):
     capture_run_id: Id | None = None
     """Supplies the prompts. Default: the circuit's own, or another with its SAEs."""
     k_nonmembers: int | None = Field(default=None, ge=1, lt=2**31)
-    """For sufficiency, ablate only this many non-members a layer, the most active. Default: all."""
+    """For sufficiency, ablate only this many non-members a layer, the most active. This earns no rung. Default: all."""
     ablate_all_n: int | None = Field(default=None, ge=1, lt=2**31)
     """The same for the run that ablates everything. Default: all."""
     n_prompts: int = Field(default=16, ge=MIN_PROMPTS, le=128)
-    """Prompts on which the top members fire, shared out among them."""
+    """Prompts, drawn for each top member in turn."""
     seed: Seed = 0
     """For the prompts, the controls and the intervals."""
     force: bool = False
@@ -71,6 +71,8 @@ class OutputShift(Model):
 class FaithfulnessResult(Result):
     manifest_id: str
     """The record from which this reproduces."""
+    capture_run_id: str
+    """Where the prompts came from."""
     metric_id: str
     """What B is."""
     necessity: Number | None
@@ -83,6 +85,10 @@ class FaithfulnessResult(Result):
     """95%, over prompts."""
     sufficiency_k: int | None
     """k_nonmembers; null for all."""
+    mode: str
+    """As asked."""
+    ablate_all_n: int | None
+    """As asked; null for all."""
     all_ablated_drop: Number
     """(B_clean - B_all) / B_clean: how much of B the ratios are shares of."""
     passed: bool
@@ -99,6 +105,8 @@ class FaithfulnessResult(Result):
     """Prompts used."""
     rung: int
     """The circuit's, after this test. Rung 3 also needs every edge at rung 2."""
+    rung_note: str | None
+    """What stands between the circuit and rung 3."""
 
 
 def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView]:

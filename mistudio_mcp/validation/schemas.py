@@ -22,7 +22,7 @@ class ValidateEdges(Arguments):
     k: int = Field(default=20, ge=1, le=200)
     """Edges per ordering."""
     edge_type: EdgeType | None = None
-    """Only candidates of this type. `computed` skips features that are merely carried forward."""
+    """Only candidates of this type. Run attribution first: it makes the types far more accurate."""
     candidate_keys: CandidateKeys | None = None
     """Test just these [up_layer, up, down_layer, down], from all pairs that survived FDR. A cluster goes by its id."""
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
@@ -89,6 +89,8 @@ class EdgeResult(Model):
 class ValidationResult(Result):
     manifest_id: str
     """The record from which this reproduces."""
+    capture_run_id: str
+    """Where the prompts came from."""
     survival: dict[str, Number | None]
     """Per ordering, the share of tested edges that passed; null if none could be tested."""
     by_ordering: dict[str, Survival]

@@ -27,6 +27,9 @@ class PromptDesign(Model):
     document: int
     heldout: bool
     used_by_attribution: bool
+    text: str
+    """The end of the prompt, for a reader."""
+    read_on: list[str]
     tokens: list[int]
     positions: list[int]
 

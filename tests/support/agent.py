@@ -151,10 +151,13 @@ def connected(server, executor=None, **options):
 
 
 @contextmanager
-def in_process(home, *readable, categories=("circuits", "genetics"), device="cpu"):
+def in_process(home, *readable, categories=("circuits", "genetics"), device="cpu", check_schemas=False):
+    """Checking each reply against its output schema is slow, so the `agent` fixture and the transports do that."""
     executor = Executor(Workspace(home, readable), device)
     try:
-        with connected(create_server(executor, set(categories)), executor) as agent:
+        with connected(
+            create_server(executor, set(categories)), executor, validate_tool_results=check_schemas
+        ) as agent:
             yield agent
     finally:
         assert executor.close(60)

@@ -1,11 +1,13 @@
 """What every picture of a circuit shows, in one wording and one set of styles."""
 
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
 from rich.cells import chop_cells
 
 from mistudio_mcp.capture.examples import Example, top_examples
+from mistudio_mcp.capture.units import SHOWN_TOKENS, interleaved
 from mistudio_mcp.circuits.circuit import Circuit, Link
 from mistudio_mcp.circuits.definition import Member, name_of
 from mistudio_mcp.circuits.pictures.layout import arrange
@@ -36,8 +38,8 @@ STYLES = (VALIDATED, CARRIED, SUGGESTED, ASSOCIATED, UNVERIFIED, FAILED)
 
 
 def visible(text: str) -> str:
-    """On one line, with characters that have no shape spelled out."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """On one line, with control characters spelled out."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Zl", "Zp") else c for c in text)
 
 
 def quoted(tokens: list[str]) -> str:
@@ -94,27 +96,33 @@ class Arrow:
         cited = f", {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
         facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}"), ("Type", link.type)]
         if link.claimed_rung:
-            facts.append(("Claimed elsewhere", f"rung {link.claimed_rung}, effect size {figure(stated.effect_size)}"))
+            facts.append(
+                ("Claimed, not measured", f"rung {link.claimed_rung}, effect size {figure(stated.effect_size)}")
+            )
         if stated.tested_and_failed:
-            facts.append(("Reported elsewhere", NOT_VALIDATED))
+            facts.append(("Reported by its document", NOT_VALIDATED))
         if stats := stated.coactivation:
             heldout = {True: "replicated", False: "not replicated", None: "not tested"}[stats.replicated_heldout]
-            facts.append(
-                ("Co-firing", f"PMI {figure(stats.pmi)} over {figure(stats.support, ',')} tokens; held-out: {heldout}")
-            )
+            adjusted = (stats.model_extra or {}).get("token_adjusted_pmi")
+            given_token = f" ({figure(adjusted, '.2f')} given the token)" if isinstance(adjusted, float) else ""
+            pmi = f"PMI {figure(stats.pmi)}{given_token} over {figure(stats.support, ',')} tokens"
+            facts.append(("Co-firing", f"{pmi}; held-out: {heldout}"))
         if gradient := link.attribution:
             score, controls = (figure(gradient.details[key]) for key in ("score", "control_threshold"))
             facts.append(
                 ("Attribution", f"{score} against {controls} for controls; {gradient.details['reason'] or 'supported'}")
             )
+        draws = set()
         for attempt in link.standing.at(Rung.VALIDATED):
             test = attempt.details
             outcome = (
                 f"{link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])} against a null of "
                 f"{figure(test['null_threshold'])}; a drop in {test['sign_consistency']:.0%} of {test['n_prompts']} "
-                f"prompts; direct share {figure(test['direct_share'], '.0%')}; {attempt.source_id}"
+                f"prompts; direct share {figure(test['direct_share'], '.0%')}; the downstream unit fires on "
+                f"{test['cofire_rate']:.0%} of the upstream one's tokens; {attempt.source_id}"
             )
-            facts.append(("Intervention", outcome))
+            facts.append(("The same intervention again" if attempt.draw in draws else "Intervention", outcome))
+            draws.add(attempt.draw)
         return facts
 
 
@@ -140,7 +148,7 @@ class Scene:
 
     def _tokens(self, member: Member) -> list[str]:
         lists = [top_tokens(self.circuit, member.layer, feature) for feature in member.features]
-        return lists[0] if len(lists) == 1 else list(dict.fromkeys(tokens[0] for tokens in lists if tokens))[:4]
+        return interleaved(lists, SHOWN_TOKENS)
 
     def _width(self, link: Link) -> float:
         return THINNEST + (THICKEST - THINNEST) * abs(effect_of(link) or 0) / max(self.largest_effect, 0.1)
@@ -192,7 +200,15 @@ class Scene:
                 _ratio(name, test.summary[name], test.summary[f"{name}_interval"])
                 for name in ("necessity", "sufficiency")
             )
-            facts.append(("Faithfulness", f"{'; '.join(ratios)}; {test.summary['reason']}; {test.id}"))
+            settings = (
+                f"{name} {test.summary[name]}" for name in ("sufficiency_k", "ablate_all_n") if test.summary[name]
+            )
+            facts.append(("Faithfulness", "; ".join([*ratios, *settings, test.summary["reason"], test.id])))
+        if (tally := circuit.faithfulness) and tally["failed_manifests"]:
+            failed = ", ".join(tally["failed_manifests"])
+            facts.append(
+                ("Attempts", f"{tally['passes']} of {tally['attempts']} on these features passed; failed: {failed}")
+            )
         if claim := definition.faithfulness:
             facts.append(
                 (
