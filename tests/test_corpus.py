@@ -89,7 +89,7 @@ def test_parquet(tmp_path):
         ("a.jsonl", '{"text": 5}\n', "Row 1 .* not text"),
         ("a.txt", "café".encode("cp1252"), "UTF-8"),
         ("a.txt", "plain".encode("utf-16-le"), "UTF-8"),
-        ("a.txt.gz", gzip.compress(b"cut short")[:-6], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"cut short", mtime=0)[:-6], "cannot be read"),
         ("a.parquet", b"not parquet", "cannot be read"),
     ],
 )
