@@ -29,7 +29,7 @@ def top_examples(capture: CaptureView, tokens: Array, values: Array, n: int) -> 
     for event in np.argsort(-values, kind="stable"):
         if len(examples) == n:
             break
-        window = int(np.searchsorted(windows.starts, tokens[event], side="right")) - 1
+        window = int(windows.containing(tokens[event]))
         document, position = int(windows.document[window]), int(tokens[event] - windows.starts[window])
         first = max(0, position - TOKENS_BEFORE)
         context = windows.tokens(window)[first : position + 1 + TOKENS_AFTER]

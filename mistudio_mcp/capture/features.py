@@ -28,7 +28,7 @@ def get_feature(workspace: Workspace, arguments: GetFeature) -> Feature:
     sae, captured = capture.sae(layer), capture.record.at(layer)
     tokens, values = capture.events([unit])[unit]
     direction = directions(workspace, sae, "decoder")[index].astype(np.float32)
-    frequency = len(values) / capture.record.n_counted_tokens
+    frequency = float(capture.frequencies(layer)[index])
     mean, rms = (float(values.mean()), float(np.sqrt(np.mean(values**2)))) if len(values) else (0.0, 1.0)
     magnitude = mean * captured.mean_scale * float(np.linalg.norm(direction)) / captured.median_norm
     examples = (

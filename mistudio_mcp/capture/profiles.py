@@ -24,9 +24,7 @@ def complete_member(given: Json, sae: SaeRecord, capture: CaptureView | None) ->
         known = {
             "strength": rounded(min(MAX_STRENGTH, STARTING_STRENGTH * maximum)),
             "max_activation": rounded(maximum),
-            "activation_frequency": rounded(
-                int(capture.statistic(sae.layer, "events")[index]) / capture.record.n_counted_tokens
-            ),
+            "activation_frequency": rounded(float(capture.frequencies(sae.layer)[index])),
         }
         meta["top_tokens"] = capture.top_tokens(Unit(sae.layer, (index,)))
     elif "strength" not in given:

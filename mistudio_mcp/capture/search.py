@@ -54,7 +54,7 @@ def search(workspace: Workspace, arguments: SearchFeatures, passage: PassageFeat
         score = partial(_by_contrast, capture, other)
         ranked_by = "ln(frequency here / frequency there), less two standard errors"
     else:
-        score, ranked_by = partial(_frequencies, capture), "frequency"
+        score, ranked_by = capture.frequencies, "frequency"
 
     scores = [score(layer) for layer in layers]
     layer_of = np.repeat(layers, [len(part) for part in scores])
@@ -67,19 +67,15 @@ def search(workspace: Workspace, arguments: SearchFeatures, passage: PassageFeat
         return FoundFeature(
             **capture.describe(Unit(layer, (feature,))).model_dump(),
             sae_id=capture.record.at(layer).sae_id,
-            frequency=_frequencies(capture, layer)[feature],
+            frequency=capture.frequencies(layer)[feature],
             score=flat[n],
             firings=firings.get((layer, feature)),
-            contrast_frequency=_frequencies(other, layer)[feature] if other else None,
+            contrast_frequency=other.frequencies(layer)[feature] if other else None,
         )
 
     shown, page = arguments.fit(map(found, order[arguments.span]), len(order))
     advice = "get_feature shows one in context." if len(order) else "Nothing matched. Try `text` with a whole sentence."
     return FoundFeatures(features=shown, ranked_by=ranked_by, note=note, next=advice, **page)
-
-
-def _frequencies(capture: CaptureView, layer: int) -> Array:
-    return capture.statistic(layer, "events") / capture.record.n_counted_tokens
 
 
 def _on_passage(capture: CaptureView, passage: PassageFeatures, layer: int) -> Array:

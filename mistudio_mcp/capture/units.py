@@ -95,8 +95,8 @@ class CaptureView:
             saes = (workspace.catalog.get(SaeRecord, captured.sae_id) for captured in record.layers)
             return record.id == preferred, not any(why_outdated(workspace, sae) for sae in saes), record.n_tokens
 
-        records = workspace.catalog.find(CaptureRecord, complete=True, model_fingerprint=model)
-        suitable = [record for record in records if fingerprints.items() <= record.fingerprints.items()]
+        records = workspace.catalog.find(CaptureRecord, complete=True)
+        suitable = [record for record in records if record.covers(model, fingerprints)]
         return cls(workspace, max(suitable, key=merit)) if suitable else None
 
     def sae(self, layer: int) -> SaeRecord:
@@ -109,6 +109,10 @@ class CaptureView:
         """A column of the feature table."""
         column: Array = self.table(layer)[name].to_numpy()
         return column
+
+    def frequencies(self, layer: int) -> Array:
+        """Per feature, the share of counted tokens on which it fires."""
+        return self.statistic(layer, "events") / self.record.n_counted_tokens
 
     def labels(self, layer: int) -> dict[int, str]:
         return self._labels(layer)

@@ -238,11 +238,7 @@ class Circuit:
         if self.obstacle or self.model is None:
             raise Refusal(f"Circuit {self.record.id} cannot be used yet. {self.obstacle}")
         capture = readable_capture(self.workspace, capture_id) if capture_id else self.capture
-        if (
-            capture is None
-            or capture.record.model_fingerprint != self.model.fingerprint
-            or not self._fingerprints.items() <= capture.record.fingerprints.items()
-        ):
+        if capture is None or not capture.record.covers(self.model.fingerprint, self._fingerprints):
             layers = [{"sae_id": self.saes[layer].id} for layer in self._fingerprints]
             raise Refusal(
                 f"{f'Capture {capture_id} lacks' if capture_id else 'No capture has'} the SAEs of circuit "

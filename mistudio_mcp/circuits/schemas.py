@@ -5,14 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from mistudio_mcp.assets.interchange import MAX_FEATURES, Narrative, Title
 from mistudio_mcp.capture.units import UnitRef
 from mistudio_mcp.circuits.definition import MAX_EDGES, MAX_SAES, ClaimedRung
 from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result
 
 Granularity = Literal["feature", "cluster"]
-Title = Annotated[str, Field(min_length=1, max_length=120)]
-Narrative = Annotated[str, Field(max_length=10_000)]
 
 
 class SaeInput(Arguments):
@@ -118,7 +117,7 @@ class BudgetInput(Arguments):
 
 
 Saes = Annotated[list[SaeInput], Field(min_length=1, max_length=MAX_SAES)]
-Members = Annotated[list[MemberInput], Field(min_length=1, max_length=320)]
+Members = Annotated[list[MemberInput], Field(min_length=1, max_length=MAX_SAES * MAX_FEATURES)]
 Edges = Annotated[list[EdgeInput], Field(max_length=MAX_EDGES)]
 
 

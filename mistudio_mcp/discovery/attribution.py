@@ -26,7 +26,7 @@ from mistudio_mcp.assets.saes import load_sae
 from mistudio_mcp.discovery.controls import rank_test
 from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.discovery.request import top_pairs, usable_run
-from mistudio_mcp.discovery.sampling import EdgeSampler, Prompt, edge_rng
+from mistudio_mcp.discovery.sampling import EdgeSampler, Prompt, own_stream
 from mistudio_mcp.discovery.schemas import AttributionResult, RunAttribution
 from mistudio_mcp.engine.runner import GradientRequest, Runner
 from mistudio_mcp.engine.sae import SaeAdapter
@@ -59,7 +59,7 @@ def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     sampler = EdgeSampler(run.capture)
     scorings = []
     for pair in top_pairs(run, "coact", arguments.edge_type, arguments.k):
-        rng = edge_rng(pair.edge, "attribution", arguments.seed, arguments.prompt_limit)
+        rng = own_stream(pair.edge.identity, "attribution", arguments.seed, arguments.prompt_limit)
         prompts = list(islice(sampler.prompts(pair.edge, rng, heldout_first=False), arguments.prompt_limit))
         controls = sampler.controls(pair.edge, CONTROLS, rng)
         scorings.append(Scoring(pair.edge, prompts, controls))

@@ -24,10 +24,10 @@ class Prompt:
     """Where the upstream unit fires."""
 
 
-def edge_rng(edge: Edge, *settings: object) -> np.random.Generator:
-    """Each edge has its own stream, so that its result does not depend on what else is tested, and
+def own_stream(identity: str, *settings: object) -> np.random.Generator:
+    """Each edge or circuit has its own stream, so that its result does not depend on what else is tested, and
     each setting has its own, so that a lucky draw cannot be had again with one sample more."""
-    return np.random.default_rng(int(digest(edge.identity, *settings), 16))
+    return np.random.default_rng(int(digest(identity, *settings), 16))
 
 
 class EdgeSampler:
@@ -42,7 +42,8 @@ class EdgeSampler:
 
     @cached_property
     def _window_of(self) -> Array:
-        return np.searchsorted(self.windows.starts, self._token_index, side="right") - 1
+        windows: Array = self.windows.containing(self._token_index)
+        return windows
 
     def tokens(self, unit: Unit) -> Array:
         """Where a unit fires, as ascending indices among the usable tokens."""

@@ -42,6 +42,10 @@ class Windows:
     def tokens(self, window: int) -> Array:
         return self.token_ids[self.starts[window] : self.starts[window + 1]]
 
+    def containing(self, tokens: Array | int) -> Any:
+        """The window of each index into `token_ids`."""
+        return np.searchsorted(self.starts, tokens, side="right") - 1
+
     def fingerprint(self, window: int) -> str:
         """Names a window's text in any capture."""
         return digest(self.tokens(window).tolist())[:10]

@@ -1,6 +1,7 @@
 """What the catalog knows about each thing. These are stored formats: change them by migration."""
 
 import secrets
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import ClassVar
 
@@ -164,6 +165,10 @@ class CaptureRecord(Record):
     def fingerprints(self) -> dict[int, str]:
         """Of the SAE at each layer."""
         return {captured.layer: captured.sae_fingerprint for captured in self.layers}
+
+    def covers(self, model_fingerprint: str, saes: Mapping[int, str]) -> bool:
+        """Whether it was made with that model, and with those SAE fingerprints at those layers."""
+        return self.model_fingerprint == model_fingerprint and saes.items() <= self.fingerprints.items()
 
     def at(self, layer: int) -> CapturedLayer:
         return next(captured for captured in self.layers if captured.layer == layer)

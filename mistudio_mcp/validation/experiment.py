@@ -6,7 +6,7 @@ from mistudio_mcp import evidence
 from mistudio_mcp.assets.lexicon import lexicon_of
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Edge, edge_type
-from mistudio_mcp.discovery.sampling import EdgeSampler, edge_rng
+from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
 from mistudio_mcp.discovery.schemas import EdgeType
 from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung, Standing
 from mistudio_mcp.schema import Json
@@ -34,7 +34,7 @@ class Experiment:
     def plan(cls, sampler: EdgeSampler, target: Target, arguments: ValidateEdges) -> "Experiment":
         edge, standing = target.edge, target.standing
         settings = (arguments.seed, arguments.prompts_per_edge, arguments.null_samples, arguments.baseline)
-        rng, windows = edge_rng(edge, "validation", *settings), sampler.windows
+        rng, windows = own_stream(edge.identity, "validation", *settings), sampler.windows
         lexicon = lexicon_of(sampler.capture.workspace, sampler.capture.record.model_id)
         spent = {text for attempt in standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
         fresh: list[PromptDesign] = []

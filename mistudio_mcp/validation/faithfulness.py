@@ -14,9 +14,9 @@ import numpy as np
 from mistudio_mcp.capture.units import CaptureView, Unit
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.discovery.controls import draw_matched
-from mistudio_mcp.discovery.sampling import EdgeSampler
+from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import MIN_PROMPTS, Attempt, Rung
+from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import record_attempt
@@ -31,7 +31,6 @@ from mistudio_mcp.validation.schemas import Delta
 KIND = "faithfulness"
 METRIC = "top_member_activation"
 CONTROLS = 20
-LEAST_STAND_INS = 19
 
 
 def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult:
@@ -39,7 +38,7 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     job.progress(0.01, "Choosing prompts.")
     *lower, top_layer = layers = circuit.definition.features_by_layer()
     top = [member.unit for member in circuit.members if member.layer == top_layer]
-    rng = np.random.default_rng(int(digest(circuit.identity, arguments.seed, arguments.n_prompts), 16))
+    rng = own_stream(circuit.identity, arguments.seed, arguments.n_prompts)
     prompts = _prompts(EdgeSampler(capture), top, arguments.n_prompts, rng)
     design = CircuitDesign(
         lower={layer: layers[layer] for layer in lower},
@@ -133,7 +132,7 @@ def _stand_ins(capture: CaptureView, layer: int, members: list[int], rng: np.ran
     """For each member, another live feature that fires about as often."""
     counts = capture.statistic(layer, "events")
     allowed = (counts > 0) & ~np.isin(np.arange(len(counts)), members)
-    if allowed.sum() < max(LEAST_STAND_INS, len(members)):
+    if allowed.sum() < max(MIN_NULL_SAMPLES, len(members)):
         raise Refusal(
             f"Not testable: layer {layer} has only {allowed.sum()} other live features to draw controls from."
         )
@@ -203,11 +202,9 @@ def rerun(job: Job, payload: Json) -> list[Delta]:
         for name, recorded in vars(before).items()
         if recorded is not None
     }
-    for name, pair in zip(
-        _ratios(first), zip(_ratios(first).values(), _ratios(second).values(), strict=True), strict=True
-    ):
-        if pair[0] and pair[1]:
-            figures[name] = [np.array([ratio.value, *ratio.controls]) for ratio in (pair[0], pair[1])]
+    for name, recorded_ratio in _ratios(first).items():
+        if recorded_ratio and (new_ratio := _ratios(second)[name]):
+            figures[name] = [np.array([ratio.value, *ratio.controls]) for ratio in (recorded_ratio, new_ratio)]
     return [
         Delta(
             name=name,

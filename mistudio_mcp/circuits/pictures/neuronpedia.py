@@ -41,7 +41,7 @@ def write_graph(scene: Scene) -> bytes:
     found = capture.events(node.member.unit for node in scene.nodes)
     events = [found[node.member.unit] for node in scene.nodes]
     best = _best_token(events, len(windows.token_ids))
-    window = int(np.searchsorted(windows.starts, best, side="right")) - 1
+    window = int(windows.containing(best))
     start, end = windows.starts[window : window + 2]
 
     nodes: list[Json] = []
