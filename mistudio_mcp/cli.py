@@ -90,7 +90,9 @@ def serve(
 @app.command()
 def demo(
     context: typer.Context,
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "EleutherAI/pythia-70m-deduped",
+    genetics: Annotated[bool, typer.Option("--genetics", help="Take IOI on GPT-2 through the six criteria.")] = False,
+    steering: Annotated[bool, typer.Option("--steering", help="Steer and calibrate a small chat model.")] = False,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: each demo's own.")] = None,
     corpus: Annotated[
         str | None, typer.Option(help="A file, a folder or a hub dataset. Default: Python's language reference.")
     ] = None,
@@ -105,4 +107,7 @@ def demo(
     from mistudio_mcp.demo.loop import run_demo
 
     with _plain_errors():
-        run_demo(Settings(**context.obj | _given(home=home, device=device)), model, corpus, sae or [])
+        if genetics and steering:
+            raise Refusal("Give --genetics or --steering, one at a time.")
+        settings = Settings(**context.obj | _given(home=home, device=device))
+        run_demo(settings, "genetics" if genetics else "steering" if steering else "circuits", model, corpus, sae or [])

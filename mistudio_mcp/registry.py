@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from mistudio_mcp.genetics.schemas import CODES
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.jobs.tasks import Task
@@ -35,9 +36,18 @@ JOBS = {
         "validation.faithfulness_request:admit", "validation.faithfulness:run_faithfulness"
     ),
     "reproduce_validation": JobKind("validation.reproduction:admit", "registry:reproduce"),
+    "define_behavior": JobKind("assets.behaviors:admit", "assets.behavior_baseline:define"),
+    "screen_components": JobKind("genetics.request:admit_screen", "genetics.run:screen_components"),
+    **{f"measure_{name}": JobKind("genetics.request:admit", f"genetics.run:measure_{name}") for name in CODES},
+    "measure_epistasis": JobKind("genetics.request:admit_pairwise", "genetics.run:measure_epistasis"),
+    "run_genetics_protocol": JobKind("genetics.request:admit_pairwise", "genetics.run:run_genetics_protocol"),
 }
 
-RERUNS = {"edge_validation": "validation.edges:rerun", "faithfulness": "validation.faithfulness:rerun"}
+RERUNS = {
+    "edge_validation": "validation.edges:rerun",
+    "faithfulness": "validation.faithfulness:rerun",
+    **dict.fromkeys(["screen", *CODES, "genetics_protocol"], "genetics.run:rerun"),
+}
 
 
 def _function(name: str) -> Any:

@@ -83,9 +83,9 @@ def is_none(value: object) -> bool:
 
 
 def recorded(arguments: BaseModel) -> Json:
-    """Arguments as a record keeps them. A corpus given inline is stored as a dataset, so only its length is."""
+    """Arguments as a record keeps them. Inline texts and examples are stored apart, so only their length is."""
     fields = arguments.model_dump(mode="json", exclude_none=True)
-    return fields | ({"texts": _placeholder(fields["texts"])} if "texts" in fields else {})
+    return fields | {name: _placeholder(fields[name]) for name in ("texts", "examples") if name in fields}
 
 
 def abridged(arguments: Json) -> Json:

@@ -59,7 +59,7 @@ def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
     runner.read([Trial(clean, [[Intervention(1, [4], "add", torch.ones(planted.RANDOM_WIDTH))]], 2, [4])])
     for handle in handles:
         handle.remove()
-    assert computed == [(2, 5)]
+    assert computed == [(2, 4), (2, 1)]  # The tokens before the edit, once, and then the edited one.
 
 
 def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(models, monkeypatch):
@@ -70,7 +70,7 @@ def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(mo
         def limited_run(tokens, *arguments, **options):
             if tokens.numel() > capacity:
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            run(tokens, *arguments, **options)
+            return run(tokens, *arguments, **options)
 
         return limited_run
 

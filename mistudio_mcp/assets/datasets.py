@@ -9,9 +9,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mistudio_mcp.assets.corpus import FORMATS, MAX_FILE_BYTES, CorpusReader, format_of
+from mistudio_mcp.assets.corpus import FORMATS, CorpusReader
 from mistudio_mcp.assets.hub import hub_access
 from mistudio_mcp.assets.schemas import MAX_DOCUMENTS, RegisterDataset, RegisteredDataset
+from mistudio_mcp.assets.tables import MAX_FILE_BYTES, format_of
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import describe_failure
 from mistudio_mcp.jobs.job import Admission, Job

@@ -10,6 +10,7 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.records import (
+    BehaviorRecord,
     CircuitRecord,
     ClusterRecord,
     DatasetRecord,
@@ -20,7 +21,7 @@ from mistudio_mcp.store.records import (
 )
 from mistudio_mcp.store.workspace import Workspace
 
-_LISTED: tuple[type[Record], ...] = (ModelRecord, SaeRecord, DatasetRecord, ClusterRecord)
+_LISTED: tuple[type[Record], ...] = (ModelRecord, SaeRecord, DatasetRecord, ClusterRecord, BehaviorRecord)
 _INTERNAL = {"files", "source_files", "weights_folder", "blocks_path", "has_layer_norm", "replaced_by"}
 
 

@@ -37,7 +37,19 @@ class Lexicon:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_file(str(self._folder / _TOKENIZER))
+        tokenizer = Tokenizer.from_file(str(self._folder / _TOKENIZER))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        token = getattr(self._tokenizer.model, "unk_token", None)
+        return self._tokenizer.token_to_id(token) if token else None
 
     def decode(self, tokens: Array) -> str:
         text: str = self._tokenizer.decode(tokens.tolist())

@@ -198,7 +198,7 @@ class Assets(Page):
 
 class DeleteAsset(Arguments):
     id: Id
-    """Of a model, SAE, dataset, cluster, capture or discovery run."""
+    """Of a model, SAE, dataset, cluster, behaviour, capture or discovery run."""
 
 
 class Deleted(Result):

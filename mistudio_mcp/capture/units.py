@@ -10,11 +10,12 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from mistudio_mcp.assets.labels import labels_of
+from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.assets.saes import why_outdated
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import Arguments, Id, Index, Model, is_none
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, is_none
 from mistudio_mcp.store.events import Array, EventStore
-from mistudio_mcp.store.records import CaptureRecord, ClusterRecord, SaeRecord
+from mistudio_mcp.store.records import CaptureRecord, ClusterRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 SHOWN_TOKENS = 4
@@ -101,6 +102,11 @@ class CaptureView:
 
     def sae(self, layer: int) -> SaeRecord:
         return self.workspace.catalog.get(SaeRecord, self.record.at(layer).sae_id)
+
+    def provenance(self, layers: Iterable[int]) -> Json:
+        model = self.workspace.catalog.get(ModelRecord, self.record.model_id)
+        origin = self.record.model_dump(include={"id", "dataset_id", "dataset_fingerprint", "split"})
+        return describe_assets(model, [self.sae(layer) for layer in layers]) | {"capture": origin}
 
     def table(self, layer: int) -> pa.Table:
         return self._features(layer)

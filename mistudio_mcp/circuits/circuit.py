@@ -184,6 +184,14 @@ class Circuit:
         return {**tests[-1].summary, "manifest_ref": tests[-1].id, **tally, "failed_manifests": failed}
 
     @property
+    def genetics(self) -> Json | None:
+        """The latest verdict since the last edit of its structure."""
+        if not (runs := self.record.genetics_manifests):
+            return None
+        latest = self.workspace.catalog.get(ManifestRecord, runs[-1])
+        return {**latest.summary, "manifest_id": latest.id, "created_at": latest.created_at, "runs": len(runs)}
+
+    @property
     def obstacle(self) -> str | None:
         """Why the model cannot be run on it, and the remedy."""
         if unbound := [layer for layer in self.definition.features_by_layer() if layer not in self.saes]:
@@ -234,11 +242,20 @@ class Circuit:
     def _fingerprints(self) -> dict[int, str]:
         return {layer: self.saes[layer].fingerprint for layer in self.definition.features_by_layer()}
 
-    def require_capture(self, capture_id: str | None) -> CaptureView:
+    def require_model(self) -> ModelRecord:
         if self.obstacle or self.model is None:
             raise Refusal(f"Circuit {self.record.id} cannot be used yet. {self.obstacle}")
+        return self.model
+
+    def require_saes(self) -> dict[int, SaeRecord]:
+        """Those of the layers that have members."""
+        self.require_model()
+        return {layer: self.saes[layer] for layer in self.definition.features_by_layer()}
+
+    def require_capture(self, capture_id: str | None) -> CaptureView:
+        model = self.require_model()
         capture = readable_capture(self.workspace, capture_id) if capture_id else self.capture
-        if capture is None or not capture.record.covers(self.model.fingerprint, self._fingerprints):
+        if capture is None or not capture.record.covers(model.fingerprint, self._fingerprints):
             layers = [{"sae_id": self.saes[layer].id} for layer in self._fingerprints]
             raise Refusal(
                 f"{f'Capture {capture_id} lacks' if capture_id else 'No capture has'} the SAEs of circuit "

@@ -80,7 +80,9 @@ def _retire(before: CircuitDefinition, new: CircuitDefinition, record: CircuitRe
     restructured = bool(replaced) or _structure(new) != _structure(before)
     if restructured:
         retired += ["faithfulness"] if record.faithfulness_manifests or new.faithfulness else []
-        record.structure_revision, record.faithfulness_manifests = record.structure_revision + 1, []
+        retired += ["genetics"] if record.genetics_manifests else []
+        record.structure_revision += 1
+        record.faithfulness_manifests, record.genetics_manifests = [], []
         new.faithfulness = None
     if new.calibration and (restructured or _strengths(new) != _strengths(before)):
         retired.append("calibration")

@@ -325,5 +325,5 @@ class Rendered(Result):
     """As asked."""
     path: str
     """The file, under the home."""
-    png: bytes | None = Field(exclude=True)
+    images: list[bytes] = Field(exclude=True)
     """Sent as image content, beside the result."""

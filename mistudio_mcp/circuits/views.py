@@ -92,7 +92,7 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         claimed_faithfulness=document["faithfulness"],
         calibration=_without_long_probes(document["calibration"]),
         calibration_status="claimed" if definition.calibration else None,
-        genetics=None,
+        genetics=circuit.genetics,
         arguments=record.arguments,
         notes=list(notes),
         next=f"{call('render_circuit', circuit_id=record.id)} draws it; see also rung_next_step.",

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import anyio
 from rich.console import Console
 
-from mistudio_mcp.demo import report
+from mistudio_mcp.demo import genetics, report
 from mistudio_mcp.demo.client import Session, connect
 from mistudio_mcp.demo.corpus import python_reference
 from mistudio_mcp.demo.tracing import upstream_of_best_target
@@ -15,21 +16,33 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.settings import Settings
 
+MODEL = "EleutherAI/pythia-70m-deduped"
 TRAINING_TOKENS = 150_000
 ATTRIBUTED = 200
 EDGES_PER_ORDERING = 10
 
 
-def run_demo(settings: Settings, model: str, corpus: str | None, saes: Sequence[str]) -> None:
-    if len(saes) == 1:
+def run_demo(
+    settings: Settings,
+    topic: Literal["circuits", "genetics", "steering"],
+    model: str | None,
+    corpus: str | None,
+    saes: Sequence[str],
+) -> None:
+    if topic == "circuits" and len(saes) == 1:
         raise Refusal("Edges join two layers: give --sae twice or more, or leave it out to train SAEs.")
+    if topic == "genetics" and (corpus or saes):
+        raise Refusal("The genetics demo tests attention heads, and takes no --corpus or --sae.")
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = max(console.width, 130)
 
     async def run() -> None:
-        async with connect(settings, readable_folders([model, corpus or "", *saes]), console) as session:
-            await _loop(session, model, corpus, saes)
+        async with connect(settings, readable_folders([model or "", corpus or "", *saes]), console) as session:
+            if topic == "genetics":
+                await genetics.genetics_demo(session, _source(model or genetics.MODEL))
+            else:
+                await _loop(session, model or MODEL, corpus, saes)
 
     anyio.run(run)
     console.print(f"\nAll of this is kept in {settings.home}, where an MCP client can carry on from it.")

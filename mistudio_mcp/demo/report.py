@@ -12,7 +12,7 @@ def _number(value: float | None, style: str = ".2f") -> str:
     return "n/a" if value is None else format(value, style)
 
 
-def _facts(console: Console, title: str, facts: dict[str, str]) -> None:
+def show_facts(console: Console, title: str, facts: dict[str, str]) -> None:
     console.print(f"\n{title}", style="bold")
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
@@ -32,7 +32,7 @@ def show_capture(console: Console, estimate: Json, capture: Json) -> None:
         facts[f"Layer {layer['layer']}"] = (
             f"{layer['l0']:.0f} features a token explain {_number(layer['variance_explained'], '.0%')} of the variance"
         )
-    _facts(console, "Capture", facts)
+    show_facts(console, "Capture", facts)
 
 
 def show_discovery(console: Console, report: Json) -> None:
@@ -49,7 +49,7 @@ def show_discovery(console: Console, report: Json) -> None:
         "Caps": f"{report['caps']['beyond_shortlist']:,} survivors lie beyond the shortlist, and are kept",
         "Limit": report["lag0_disclosure"],
     }
-    _facts(console, "Discovery report", facts)
+    show_facts(console, "Discovery report", facts)
 
 
 def _unit(unit: Json) -> Text:
@@ -69,7 +69,7 @@ def show_edges(console: Console, attribution: Json, validation: Json, reproducti
     if reproduction:
         outcome = "reproduces" if reproduction["within_tolerance"] else "DOES NOT reproduce"
         facts["Manifest"] += f" {outcome} (largest difference {max(d['delta'] for d in reproduction['deltas']):.1g})"
-    _facts(console, "Validation", facts)
+    show_facts(console, "Validation", facts)
 
     table = Table("Upstream layer:feature, top tokens", "Downstream", box=box.SIMPLE_HEAD, collapse_padding=True)
     for heading in ("Effect", "Null", "Direct"):
@@ -108,6 +108,6 @@ def show_circuit(console: Console, circuit: Json, faithfulness: Json, paths: lis
     facts["Evidence"] = ", ".join(
         [f"rung {circuit['rung']}: {circuit['rung_language']}", *circuit["rung_manifest_ids"][:1]]
     )
-    _facts(console, f"Circuit: {circuit['name']}", facts)
+    show_facts(console, f"Circuit: {circuit['name']}", facts)
     for name, path in zip(("Picture", "Page"), paths, strict=True):
         console.print(f"  {name}: {path}", soft_wrap=True)

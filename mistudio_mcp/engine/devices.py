@@ -6,6 +6,9 @@ import torch
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import describe_failure
 
+WEIGHT_SHARE = 0.8
+"""Of a card's free memory. The rest is for activations."""
+
 
 def resolve_device(name: str) -> torch.device:
     if name == "auto":
@@ -44,3 +47,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release_cached_memory(device: torch.device) -> None:
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()
+
+
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else int(psutil.virtual_memory().total)
+
+
+def spread_over_cards(device: torch.device, needed: int) -> str | None:
+    """The `device_map` for weights that fit on all cards together and not on one. It leaves the first card,
+    which holds the SAEs and the activations, emptiest."""
+    if device.type != "cuda" or needed <= WEIGHT_SHARE * free_memory(device):
+        return None
+    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return "balanced_low_0" if len(cards) > 1 and needed <= WEIGHT_SHARE * sum(map(free_memory, cards)) else None

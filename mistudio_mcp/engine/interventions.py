@@ -27,12 +27,14 @@ class Intervention:
         return (values + vectors if self.edit == "add" else values - vectors).to(values.dtype)
 
 
-def apply_interventions(residual: Tensor, layer: int, rows: Sequence[Sequence[Intervention]]) -> Tensor:
+def apply_interventions(
+    residual: Tensor, layer: int, rows: Sequence[Sequence[Intervention]], first_position: int = 0
+) -> Tensor:
     """A copy of a batch of residuals, each row with its own interventions at `layer`."""
     residual = residual.clone()
     for row, interventions in enumerate(rows):
         for intervention in interventions:
             if intervention.layer == layer:
-                positions = list(intervention.positions)
+                positions = [position - first_position for position in intervention.positions]
                 residual[row, positions] = intervention.edited(residual[row, positions])
     return residual

@@ -1,40 +1,87 @@
-"""What is loaded on the device: one model, and the SAEs used most recently."""
+"""What is loaded on the device: the models and SAEs used most recently, within a memory budget."""
 
 import gc
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
-from mistudio_mcp.engine.devices import release_cached_memory, require_memory, resolve_device
-from mistudio_mcp.engine.model import LanguageModel
+import torch
+
+from mistudio_mcp.engine.devices import (
+    free_memory,
+    release_cached_memory,
+    require_memory,
+    resolve_device,
+    spread_over_cards,
+    total_memory,
+)
+from mistudio_mcp.engine.loading import weight_bytes
+from mistudio_mcp.engine.model import LanguageModel, loading
 from mistudio_mcp.engine.sae import SaeAdapter
 
-KEPT_SAES = 6
+BUDGET_SHARE = {"cuda": 0.5}
+SHARED_MEMORY_BUDGET_SHARE = 0.25
+
+T = TypeVar("T")
 
 
 class Residents:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, budget_gb: float | None = None) -> None:
         self.device = resolve_device(device)
-        self._models: dict[tuple[str, str], LanguageModel] = {}
-        self._saes: dict[tuple[str, bool], SaeAdapter] = {}
+        share = BUDGET_SHARE.get(self.device.type, SHARED_MEMORY_BUDGET_SHARE)
+        self._budget = share * total_memory(self.device) if budget_gb is None else budget_gb * 2**30
+        self._may_spread = device in ("auto", "cuda")
+        self._loaded: dict[object, tuple[Any, int]] = {}
+        """With their sizes, the least recently used first."""
+        self._in_use: set[object] = set()
 
     def model(self, fingerprint: str, folder: Path, dtype: str) -> LanguageModel:
-        if (fingerprint, dtype) not in self._models:
-            self.unload()
-            self._models[fingerprint, dtype] = LanguageModel(folder, dtype, self.device)
-        return self._models[fingerprint, dtype]
+        def size() -> int:
+            with loading(folder):
+                return weight_bytes(folder, getattr(torch, dtype))
+
+        def load(needed: int) -> LanguageModel:
+            device_map = spread_over_cards(self.device, needed) if self._may_spread else None
+            if device_map is None:
+                require_memory(self.device, needed, "The model", 'Use dtype="bfloat16" or a smaller model.')
+            return LanguageModel(folder, dtype, self.device, device_map)
+
+        return self._resident((fingerprint, dtype), size, load)
 
     def sae(self, fingerprint: str, folder: Path, centered: bool) -> SaeAdapter:
-        adapter = self._saes.pop((fingerprint, centered), None)
-        if adapter is None:
-            self._saes = dict(list(self._saes.items())[1 - KEPT_SAES :])
-            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-            require_memory(self.device, size, "An SAE", "Use fewer layers or narrower SAEs.")
-            adapter = SaeAdapter.load(folder, centered, self.device)
-        self._saes[fingerprint, centered] = adapter
-        return adapter
+        def load(needed: int) -> SaeAdapter:
+            require_memory(self.device, needed, "An SAE", "Use fewer layers or narrower SAEs.")
+            return SaeAdapter.load(folder, centered, self.device)
+
+        files = folder.glob("*.safetensors")
+        return self._resident((fingerprint, centered), lambda: sum(path.stat().st_size for path in files), load)
+
+    def _resident(self, key: object, size: Callable[[], int], load: Callable[[int], T]) -> T:
+        if key not in self._loaded:
+            self._make_room(needed := size())
+            self._loaded[key] = load(needed), needed
+        self._loaded[key] = self._loaded.pop(key)
+        self._in_use.add(key)
+        resident: T = self._loaded[key][0]
+        return resident
+
+    def _make_room(self, needed: int) -> None:
+        """What the running job uses stays, even beyond the budget. Twice the size leaves room for activations."""
+        for key in [key for key in self._loaded if key not in self._in_use]:
+            held = sum(size for _, size in self._loaded.values())
+            if held + needed <= self._budget and 2 * needed <= free_memory(self.device):
+                break
+            del self._loaded[key]
+            self._release()
+
+    def begin_job(self) -> None:
+        self._in_use.clear()
 
     def unload(self) -> None:
-        if self._models or self._saes:
-            self._models.clear()
-            self._saes.clear()
-            gc.collect()
-            release_cached_memory(self.device)
+        if self._loaded:
+            self._loaded.clear()
+            self._release()
+
+    def _release(self) -> None:
+        gc.collect()
+        release_cached_memory(self.device)

@@ -1,9 +1,11 @@
 """The one runner of clean passes, interventions and gradients.
 
-It starts from cached residuals at the first edited block, stops at the last block read, drops
-the tokens after the last position read, and halves its batches when the device runs out of memory.
+It starts from cached residuals at the first edited block, and stops at the last block read, where it computes only
+the positions read. Tokens before the first edit are computed once for all variants, and those after the last read
+not at all. It halves its batches when the device runs out of memory.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,10 +17,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
 from mistudio_mcp.engine.devices import is_out_of_memory, release_cached_memory
 from mistudio_mcp.engine.interventions import Intervention, apply_interventions
-from mistudio_mcp.engine.model import Hook, LanguageModel
+from mistudio_mcp.engine.model import Hooks, LanguageModel
 from mistudio_mcp.errors import Refusal
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
@@ -96,12 +99,12 @@ class Runner:
             self.model.run(
                 tokens,
                 max([*layers, *attention_layers]),
-                {layer: partial(batch.residuals.__setitem__, layer) for layer in layers},
+                {(layer, "output"): partial(batch.residuals.__setitem__, layer) for layer in layers},
                 {layer: partial(batch.attention.__setitem__, layer) for layer in attention_layers},
             )
             return reduce(batch)
 
-        return self._in_batches([len(sequence) for sequence in sequences], run)
+        return self.in_batches([len(sequence) for sequence in sequences], run)
 
     def ordinary_residuals(self, batch: Batch) -> dict[int, Tensor]:
         """One row for each token that is neither padding nor special."""
@@ -123,35 +126,48 @@ class Runner:
 
     def _read(self, trial: Trial) -> Reading:
         rows = [(), *trial.variants]
-        length = 1 + max([*trial.read_positions, *(p for row in rows for i in row for p in i.positions)])
+        used = [*trial.read_positions, *(p for row in rows for i in row for p in i.positions)]
+        start = min(intervention.layer for variant in trial.variants for intervention in variant)
+        span = slice(min(used) if self.model.can_share_prefixes and start < trial.read_layer else 0, 1 + max(used))
         while True:
+            # The shared tokens are not computed again, but each row has a copy of their keys and values.
+            length = span.stop - span.start + span.start // 4
             n_batches = math.ceil(len(rows) / max(1, self.batch_tokens // length))
             size = math.ceil(len(rows) / n_batches)
             padded = [*rows, *[()] * (size * n_batches - len(rows))]
             try:
-                parts = [self._read_rows(trial, padded[n * size :][:size], length) for n in range(n_batches)]
+                prefix = self._prefix(trial, start, span.start) if span.start else None
+                parts = [
+                    self._read_rows(trial, padded[n * size :][:size], start, span, prefix) for n in range(n_batches)
+                ]
             except (RuntimeError, MemoryError) as error:
-                self._halve_batches(error, size, length)
+                self.halve_batches(error, size, length)
             else:
                 values = torch.cat(parts)
                 return Reading(values[0], values[1 : len(rows)])
 
-    def _read_rows(self, trial: Trial, rows: Sequence[Sequence[Intervention]], length: int) -> Tensor:
-        edited_layers = {intervention.layer for variant in trial.variants for intervention in variant}
-        start = min(edited_layers)
-        seen: list[Tensor] = []
+    def _prefix(self, trial: Trial, start: int, length: int) -> DynamicCache:
+        cache, tokens = DynamicCache(), trial.clean.tokens[None, :length]
+        resume, first = (start, trial.clean.residuals[start][None, :length]), tokens.new_zeros(1)
+        self.model.run(tokens, trial.read_layer, {}, resume=resume, needed=(first, first), cache=cache)
+        return cache
 
-        def visit(layer: int, residual: Tensor) -> Tensor:
-            residual = apply_interventions(residual, layer, rows)
-            if layer == trial.read_layer:
-                seen.append(residual[:, list(trial.read_positions)])
-            return residual
-
-        hooks: dict[int, Hook] = {at: partial(visit, at) for at in {*edited_layers, trial.read_layer}}
-        tokens = trial.clean.tokens[:length].expand(len(rows), -1)
-        resume = start, trial.clean.residuals[start][:length].expand(len(rows), -1, -1)
-        self.model.run(tokens, trial.read_layer, hooks, resume=resume)
-        return seen[0]
+    def _read_rows(
+        self, trial: Trial, rows: Sequence[Sequence[Intervention]], start: int, span: slice, prefix: DynamicCache | None
+    ) -> Tensor:
+        hooks: Hooks = {
+            (layer, "output"): partial(apply_interventions, layer=layer, rows=rows, first_position=span.start)
+            for layer in {intervention.layer for row in rows for intervention in row}
+        }
+        if (cache := copy.deepcopy(prefix)) is not None:
+            cache.batch_repeat_interleave(len(rows))
+        tokens = trial.clean.tokens[span].expand(len(rows), -1)
+        resume = start, trial.clean.residuals[start][span].expand(len(rows), -1, -1)
+        read = tokens.new_tensor(trial.read_positions) - span.start
+        cells = torch.arange(len(rows), device=read.device).repeat_interleave(len(read)), read.repeat(len(rows))
+        # An edit of the last block's output may depend on it, at positions that are not read.
+        needed = None if (trial.read_layer, "output") in hooks else cells
+        return self.model.run(tokens, trial.read_layer, hooks, resume=resume, needed=needed, cache=cache)[:, read]
 
     def gradients(
         self,
@@ -172,19 +188,19 @@ class Runner:
             cleans = [(requests[index].clean, lengths[index]) for index in indices]
             tokens = pad_sequence([clean.tokens[:n] for clean, n in cleans], batch_first=True)
             start = pad_sequence([clean.residuals[layer][:n] for clean, n in cleans], batch_first=True)
-            seen: list[Tensor] = []
-            self.model.run(tokens, read_layer, {read_layer: seen.append}, resume=(layer, start.requires_grad_()))
             counts = [len(requests[index].positions) for index in indices]
-            rows = [row for row, count in enumerate(counts) for _ in range(count)]
-            positions = [position for index in indices for position in requests[index].positions]
-            read = seen[0][rows, positions]
+            rows = tokens.new_tensor([row for row, count in enumerate(counts) for _ in range(count)])
+            positions = tokens.new_tensor([position for index in indices for position in requests[index].positions])
+            resume = layer, start.requires_grad_()
+            read = self.model.run(tokens, read_layer, {}, resume=resume, needed=(rows, positions))[rows, positions]
             at_start, at_read = torch.autograd.grad(objective(indices, read.split(counts)), [start, read])
             both = torch.stack([at_start[rows, positions], at_read]).float()
             return dict(zip(indices, both.split(counts, dim=1), strict=True))
 
-        return _in_order(self._in_batches(lengths, run))
+        return _in_order(self.in_batches(lengths, run))
 
-    def _in_batches(self, lengths: Sequence[int], run: Callable[[list[int]], T]) -> Iterator[T]:
+    def in_batches(self, lengths: Sequence[int], run: Callable[[list[int]], T]) -> Iterator[T]:
+        """Calls `run` with the indices of items of similar length, as many as fit."""
         waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         done = 0
         while done < len(waiting):
@@ -193,12 +209,12 @@ class Runner:
             try:
                 result = run(indices)
             except (RuntimeError, MemoryError) as error:
-                self._halve_batches(error, len(indices), length)
+                self.halve_batches(error, len(indices), length)
             else:
                 done += len(indices)
                 yield result
 
-    def _halve_batches(self, error: Exception, n_rows: int, length: int) -> None:
+    def halve_batches(self, error: Exception, n_rows: int, length: int) -> None:
         if not is_out_of_memory(error):
             raise error
         if n_rows == 1:

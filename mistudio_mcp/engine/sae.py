@@ -12,6 +12,8 @@ from sae_lens import SAE
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
+from mistudio_mcp.engine.products import fast_products
+
 ARCHITECTURES = ("standard", "gated", "jumprelu", "topk")
 NORMALIZATIONS = ("none", "layer_norm", "constant_norm_rescale")
 OUTLIER_FACTOR = 5.0
@@ -59,7 +61,8 @@ class SaeAdapter:
         return residual - residual.mean(-1, keepdim=True) if self.centered else residual
 
     def activations(self, residual: Tensor) -> Tensor:
-        activations: Tensor = self.sae.encode(self.view(residual))
+        with fast_products(residual.device):
+            activations: Tensor = self.sae.encode(self.view(residual))
         return activations
 
     def unit_activation(self, residual: Tensor, features: Sequence[int]) -> Tensor:
@@ -85,7 +88,8 @@ class SaeAdapter:
 
     def masked_contribution(self, residual: Tensor, mask: Tensor) -> Tensor:
         """The same for the features marked in `mask`, however many."""
-        return (self.activations(residual) * mask) @ self.decoder * self.scale(residual)[..., None]
+        with fast_products(residual.device):
+            return (self.activations(residual) * mask) @ self.decoder * self.scale(residual)[..., None]
 
     def matched_vectors(self, contribution: Tensor, controls: Sequence[int]) -> Tensor:
         """[1 + controls, tokens, d_model]: the contribution, then each control's direction at its norm."""

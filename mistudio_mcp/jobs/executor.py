@@ -33,8 +33,9 @@ logger = logging.getLogger(__name__)
 
 
 class Executor:
-    def __init__(self, workspace: Workspace, device: str = "auto") -> None:
+    def __init__(self, workspace: Workspace, device: str = "auto", cache_gb: float | None = None) -> None:
         self.workspace = workspace
+        self._cache_gb = cache_gb
         self.tasks = Tasks(workspace)
         self.device_name = device
         """As configured, and as resolved once a job has used it."""
@@ -116,11 +117,12 @@ class Executor:
         if self._device is None:
             from mistudio_mcp.engine.residents import Residents
 
-            residents = Residents(self.device_name)
+            residents = Residents(self.device_name, self._cache_gb)
             self.device_name = str(residents.device)
             self._device = residents, DeviceLease(self.workspace.locks, self.device_name, residents.unload)
             self._start_thread(partial(self._device[1].watch, self._closed))
         residents, lease = self._device
         lease.begin_job(lambda: job.progress(0, "Waiting for another server's job to free the device."))
         job.cleanup.callback(lease.end_job)
+        residents.begin_job()
         return residents

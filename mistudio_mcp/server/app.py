@@ -53,9 +53,11 @@ def create_server(executor: Executor, categories: Set[Category]) -> Server[Any]:
         except Exception as error:
             logger.exception("%s failed", params.name)
             return _error(f"{params.name} failed; the server's log has more. {describe_failure(error)}")
-        content: list[types.ContentBlock] = [types.TextContent(text=result.model_dump_json())]
-        if png := getattr(result, "png", None):
-            content.insert(0, types.ImageContent(data=base64.b64encode(png).decode(), mime_type="image/png"))
+        content: list[types.ContentBlock] = [
+            types.ImageContent(data=base64.b64encode(png).decode(), mime_type="image/png")
+            for png in getattr(result, "images", [])
+        ]
+        content.append(types.TextContent(text=result.model_dump_json()))
         return types.CallToolResult(content=content, structured_content=result.model_dump(mode="json"))
 
     return Server(

@@ -19,6 +19,7 @@ A = TypeVar("A", bound=BaseModel)
 
 CORE: frozenset[Category] = frozenset({"core"})
 CIRCUITS: frozenset[Category] = frozenset({"circuits"})
+GENETICS: frozenset[Category] = frozenset({"genetics"})
 EITHER: frozenset[Category] = frozenset({"circuits", "genetics"})
 
 

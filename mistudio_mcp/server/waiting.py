@@ -1,6 +1,7 @@
 """Jobs as a client sees them: start one, wait a while with progress, and return its state."""
 
 import time
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -21,7 +22,7 @@ R = TypeVar("R")
 
 class Waiting(Arguments):
     wait_seconds: float = Field(default=20, ge=0, le=45)
-    """How long to wait for the job. If it is not done by then, follow it with get_task_status."""
+    """If not done by then, call get_task_status."""
 
 
 class TaskView(Result, Generic[R]):
@@ -45,6 +46,12 @@ class TaskView(Result, Generic[R]):
     """UTC."""
     finished_at: str | None
     """UTC."""
+
+    @property
+    def images(self) -> list[bytes]:
+        """Sent as image content, beside the result."""
+        paths = map(Path, self.result.get("pictures", []) if isinstance(self.result, dict) else [])
+        return [path.read_bytes() for path in paths if path.is_file()]
 
 
 def view(task: Task) -> TaskView[Json]:

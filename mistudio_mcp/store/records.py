@@ -95,6 +95,26 @@ class DatasetRecord(Record):
     notes: list[str]
 
 
+class BehaviorRecord(Record):
+    kind = "behavior"
+    lookup = 'list_assets(kind="behavior")'
+
+    name: str
+    model_id: str
+    metric: str
+    n_examples: int
+    n_tokens: int
+    """In one pass over the examples, padding included."""
+    shortest_prompt: int
+    clean: float
+    counterfactual: float | None
+    accuracy: float
+    shown: bool
+
+    def needs(self) -> list[str]:
+        return [self.model_id]
+
+
 class ClusterRecord(Record):
     """Never changed, so that runs and circuits can refer to it by id."""
 
@@ -209,6 +229,10 @@ class CircuitRecord(Record):
     """Counts the edits of its features, edges and SAEs."""
     faithfulness_manifests: list[str] = Field(default_factory=list)
     """Those measured since the last such edit, oldest first."""
+    genetics_manifests: list[str] = Field(default_factory=list)
+    """The same for runs of the genetics protocol."""
+    calibration_manifests: list[str] = Field(default_factory=list)
+    """The calibrations since the last edit of its structure or strengths, whatever their status."""
 
     def needs(self) -> list[str]:
         return list(self.bindings.values())

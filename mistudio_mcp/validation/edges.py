@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
 from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
@@ -19,9 +20,8 @@ from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.attempts import record_attempt, standings
 from mistudio_mcp.store.records import DiscoveryRecord, new_id
 from mistudio_mcp.validation.experiment import Experiment
-from mistudio_mcp.validation.provenance import describe_sources, keep_manifest, load_assets
 from mistudio_mcp.validation.request import SELECTED, Selection, select
-from mistudio_mcp.validation.schemas import Delta, ValidateEdges, ValidationResult
+from mistudio_mcp.validation.schemas import ValidateEdges, ValidationResult
 from mistudio_mcp.validation.suppression import Design, PromptDesign, suppress
 from mistudio_mcp.validation.survival import summarize_orderings, survival_of
 from mistudio_mcp.validation.verdict import summarize
@@ -40,7 +40,7 @@ def validate(job: Job, arguments: ValidateEdges) -> ValidationResult:
 
     job.progress(0.03, "Loading the model.")
     layers = sorted({unit.layer for test in tests.values() for unit in (test.edge.up, test.edge.down)})
-    provenance = describe_sources(job, selection.capture, layers)
+    provenance = selection.capture.provenance(layers)
     runner, saes = load_assets(job, provenance)
     for number, test in enumerate(tests.values()):
         start, end = (0.05 + 0.94 * done / len(tests) for done in (number, number + 1))

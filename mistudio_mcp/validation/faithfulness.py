@@ -1,68 +1,55 @@
-"""Testing whether a circuit's lower members are necessary and sufficient for its top ones.
+"""Testing whether a circuit's members are necessary and sufficient for a behaviour, or else for its top ones.
 
-1. Draw prompts on which the top members fire, held-out first, and matched random feature sets.
-2. Read the top members with the members ablated, the non-members ablated, and everything ablated.
+1. Draw examples, or prompts on which the top members fire, and matched random feature sets.
+2. Read B with the members ablated, the non-members ablated, and everything ablated.
 3. Compare the two ratios with those of the random sets, and add the attempt to the circuit's history.
 """
 
 import math
 from dataclasses import fields
-from itertools import chain, zip_longest
 
 import numpy as np
 
-from mistudio_mcp.capture.units import CaptureView, Unit
+from mistudio_mcp.assets.behavior_schemas import Behavior
+from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
+from mistudio_mcp.capture.units import CaptureView, UnitView
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.discovery.controls import draw_matched
-from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
-from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung
+from mistudio_mcp.evidence import Attempt, Rung
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import record_attempt
 from mistudio_mcp.store.files import digest
 from mistudio_mcp.store.records import CircuitRecord, new_id
-from mistudio_mcp.validation.ablation import CircuitDesign, CircuitPrompt, ablate
+from mistudio_mcp.validation.ablation import CircuitDesign, ablate
+from mistudio_mcp.validation.faithfulness_plan import CONTROLS, Plan, plan_on_behavior, plan_on_capture
 from mistudio_mcp.validation.faithfulness_request import FaithfulnessResult, RunFaithfulness, TopMember, resolve
-from mistudio_mcp.validation.provenance import describe_sources, keep_manifest, load_assets
 from mistudio_mcp.validation.ratios import Outcomes, Ratio, Verdict, judge
-from mistudio_mcp.validation.schemas import Delta
+from mistudio_mcp.validation.subjects import CircuitPrompt, behavior_examples, top_members
 
 KIND = "faithfulness"
 METRIC = "top_member_activation"
-CONTROLS = 20
 
 
 def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult:
-    circuit, capture = resolve(job.workspace, arguments)
+    circuit, source = resolve(job.workspace, arguments)
     job.progress(0.01, "Choosing prompts.")
-    *lower, top_layer = layers = circuit.definition.features_by_layer()
-    top = [member.unit for member in circuit.members if member.layer == top_layer]
-    rng = own_stream(circuit.identity, arguments.seed, arguments.n_prompts)
-    prompts = _prompts(EdgeSampler(capture), top, arguments.n_prompts, rng)
-    design = CircuitDesign(
-        lower={layer: layers[layer] for layer in lower},
-        top_layer=top_layer,
-        top_units=[list(unit.features) for unit in top],
-        controls=[{layer: _stand_ins(capture, layer, layers[layer], rng) for layer in lower} for _ in range(CONTROLS)],
-        with_sufficiency=arguments.mode == "both",
-        k_nonmembers=arguments.k_nonmembers,
-        ablate_all_n=arguments.ablate_all_n,
-    )
-    job.progress(0.03, "Loading the model.")
-    provenance = describe_sources(job, capture, list(layers))
-    rows = ablate(*load_assets(job, provenance), design, prompts, job.phase(0.05, 0.99, "Ablating."))
+    if isinstance(source, CaptureView):
+        plan, metric_id = plan_on_capture(circuit, source, arguments), METRIC
+        top = [source.describe(member.unit) for member in circuit.members if member.layer == plan.design.top_layer]
+    else:
+        plan, metric_id, top = plan_on_behavior(job, circuit, source, arguments), f"{source.metric}:{source.id}", []
+    design, rows = plan.design, _measure(job, plan)
     verdict = judge(_outcomes(rows), arguments.seed)
-    summary, details = _summary(verdict, rows, arguments), _details(verdict, rows, capture, top)
+    summary, details = _summary(verdict, rows, arguments, metric_id), _details(verdict, rows, top)
 
     manifest_id = new_id("manifest")
     sections = {
         "summary": summary | details,
-        "design": design.model_dump(mode="json"),
-        "prompts": [prompt.model_dump() | row for prompt, row in zip(prompts, rows, strict=True)],
+        "design": design.model_dump(mode="json") | {"behavior": plan.behavior},
+        "prompts": [prompt | row for prompt, row in zip(plan.prompts, rows, strict=True)],
     }
-    keep_manifest(job, manifest_id, KIND, arguments, provenance, sections, summary, circuit_id=circuit.record.id)
-    draw = digest(sorted(prompt.tokens for prompt in prompts), design.controls)
+    keep_manifest(job, manifest_id, KIND, arguments, plan.provenance, sections, summary, circuit_id=circuit.record.id)
+    draw = digest(plan.prompts, design.controls)
     why_uncounted = _why_uncounted(circuit, design)
     passed = None if why_uncounted else verdict.passed
     attempt = Attempt(Rung.FAITHFUL, manifest_id, draw, passed, bool(passed), True, {"mode": arguments.mode})
@@ -76,13 +63,25 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     now = Circuit(job.workspace, record)
     return FaithfulnessResult(
         manifest_id=manifest_id,
-        capture_run_id=capture.record.id,
+        capture_run_id=source.record.id if isinstance(source, CaptureView) else None,
         rung=now.rung,
         rung_note=why_uncounted or now.next_step,
         next=advice,
         **summary,
         **details,
     )
+
+
+def _measure(job: Job, plan: Plan) -> list[Json]:
+    job.progress(0.03, "Loading the model.")
+    (runner, saes), design = load_assets(job, plan.provenance), plan.design
+    if plan.behavior:
+        behavior = Behavior.model_validate(plan.behavior | {"items": plan.prompts})
+        subjects = behavior_examples(runner, list(design.lower), behavior)
+    else:
+        prompts = list(map(CircuitPrompt.model_validate, plan.prompts))
+        subjects = top_members(runner, saes, list(design.lower), design.top_layer, design.top_units, prompts)
+    return ablate(runner, saes, design, subjects, job.phase(0.05, 0.99, "Ablating."))
 
 
 def _why_uncounted(circuit: Circuit, design: CircuitDesign) -> str | None:
@@ -96,62 +95,15 @@ def _why_uncounted(circuit: Circuit, design: CircuitDesign) -> str | None:
     return None
 
 
-def _prompts(sampler: EdgeSampler, top: list[Unit], n: int, rng: np.random.Generator) -> list[CircuitPrompt]:
-    """The top members take turns, so that a frequent one does not crowd out a rare one. Strong firings come first:
-    most of a feature's firings are faint, and say little about what it stands for."""
-    windows, chosen = sampler.windows, dict[int, CircuitPrompt]()
-    queues = [
-        chain(*(sampler.windows_with(tokens, rng, heldout_first=True) for tokens in (strong, sampler.tokens(unit))))
-        for unit, strong in zip(top, sampler.strong_tokens(top), strict=True)
-    ]
-    for window in chain.from_iterable(zip_longest(*queues)):
-        if window is not None and (document := int(windows.document[window])) not in chosen:
-            read = [sampler.positions(window, unit) for unit in top]
-            length = 1 + max(chain.from_iterable(read))
-            tokens = windows.tokens(window)[:length].tolist()
-            if any(tokens == other.tokens for other in chosen.values()):
-                continue
-            chosen[document] = CircuitPrompt(
-                document=document,
-                heldout=bool(windows.heldout[window]),
-                tokens=tokens,
-                ablated_positions=[position for position in sampler.positions(window) if position < length],
-                read_positions=read,
-            )
-        if len(chosen) == n:
-            break
-    if len(chosen) < MIN_PROMPTS:
-        raise Refusal(
-            f"Not testable: the top members fire in {len(chosen)} distinct contexts of this capture, and "
-            f"{MIN_PROMPTS} are needed. Capture text on which they fire."
-        )
-    return list(chosen.values())
-
-
-def _stand_ins(capture: CaptureView, layer: int, members: list[int], rng: np.random.Generator) -> list[int]:
-    """For each member, another live feature that fires about as often."""
-    counts = capture.statistic(layer, "events")
-    allowed = (counts > 0) & ~np.isin(np.arange(len(counts)), members)
-    if allowed.sum() < max(MIN_NULL_SAMPLES, len(members)):
-        raise Refusal(
-            f"Not testable: layer {layer} has only {allowed.sum()} other live features to draw controls from."
-        )
-    drawn = []
-    for member in members:
-        drawn.append(int(rng.choice(draw_matched(counts, allowed, counts[member], CONTROLS, rng))))
-        allowed[drawn[-1]] = False
-    return drawn
-
-
 def _outcomes(rows: list[Json]) -> Outcomes:
     columns = {field.name: [row[field.name] for row in rows] for field in fields(Outcomes)}
     present: Json = {name: None if values[0] is None else np.array(values) for name, values in columns.items()}
     return Outcomes(**present)
 
 
-def _summary(verdict: Verdict, rows: list[Json], arguments: RunFaithfulness) -> Json:
+def _summary(verdict: Verdict, rows: list[Json], arguments: RunFaithfulness, metric_id: str) -> Json:
     """What the circuit shows of this test."""
-    summary: Json = {"metric_id": METRIC, "passed": verdict.passed, "reason": verdict.reason, "n_prompts": len(rows)}
+    summary: Json = {"metric_id": metric_id, "passed": verdict.passed, "reason": verdict.reason, "n_prompts": len(rows)}
     for name, ratio in _ratios(verdict).items():
         summary[name] = rounded(ratio.value) if ratio else None
         summary[f"{name}_interval"] = [rounded(end) for end in ratio.interval] if ratio else None
@@ -168,7 +120,7 @@ def _ratios(verdict: Verdict) -> dict[str, Ratio | None]:
     return {"necessity": verdict.necessity, "sufficiency": verdict.sufficiency}
 
 
-def _details(verdict: Verdict, rows: list[Json], capture: CaptureView, top: list[Unit]) -> Json:
+def _details(verdict: Verdict, rows: list[Json], top: list[UnitView]) -> Json:
     clean, ablated = (np.sum([row[name] for row in rows], axis=0) for name in ("units_clean", "units_without_members"))
     firing = np.count_nonzero([row["units_clean"] for row in rows], axis=0).tolist()
     shifts = np.mean([row["output_kl"] for row in rows], axis=0)
@@ -177,10 +129,8 @@ def _details(verdict: Verdict, rows: list[Json], capture: CaptureView, top: list
         for name, ratio in _ratios(verdict).items()
     }
     members = (
-        TopMember(
-            **capture.describe(unit).model_dump(), drop_share=1 - after / before if before > 0 else None, n_prompts=n
-        )
-        for unit, before, after, n in zip(top, clean, ablated, firing, strict=True)
+        TopMember(**unit.model_dump(), drop_share=1 - after / before if before > 0 else None, n_prompts=n)
+        for unit, before, after, n in zip(top, clean, ablated, firing, strict=bool(top))
     )
     return {
         "control": {"n": CONTROLS, **controls},
@@ -192,8 +142,7 @@ def _details(verdict: Verdict, rows: list[Json], capture: CaptureView, top: list
 def rerun(job: Job, payload: Json) -> list[Delta]:
     """Compares the ratios, and B under each ablation as a share of its clean value, which a null ratio has too."""
     design = CircuitDesign.model_validate(payload["design"])
-    prompts = [CircuitPrompt.model_validate(row) for row in payload["prompts"]]
-    rows = ablate(*load_assets(job, payload["provenance"]), design, prompts, job.phase(0.05, 1, "Ablating again."))
+    rows = _measure(job, Plan(payload["provenance"], design, payload["prompts"], payload["design"]["behavior"]))
     before, after = _outcomes(payload["prompts"]), _outcomes(rows)
     first, second = (judge(outcomes, payload["config"]["seed"]) for outcomes in (before, after))
     scale = float(before.clean.sum()) or 1.0

@@ -11,24 +11,25 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import MIN_PROMPTS
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Arguments, Id, Model, Number, Result, Seed
+from mistudio_mcp.store.records import BehaviorRecord
 from mistudio_mcp.store.workspace import Workspace
 
 
 class RunFaithfulness(Arguments):
     circuit_id: Id
-    """A circuit with members on two or more layers."""
+    """Without a behaviour, it needs members on two or more layers."""
     mode: Literal["both", "necessity"] = "both"
     """both also tests sufficiency."""
     behavior_id: Id | None = None
     """The behaviour to measure. Without one, the top layer's members are measured."""
     capture_run_id: Id | None = None
-    """Supplies the prompts. Default: the circuit's own, or another with its SAEs."""
+    """Supplies the prompts if no behaviour does. Default: the circuit's own, or another with its SAEs."""
     k_nonmembers: int | None = Field(default=None, ge=1, lt=2**31)
     """For sufficiency, ablate only this many non-members a layer, the most active. This earns no rung. Default: all."""
     ablate_all_n: int | None = Field(default=None, ge=1, lt=2**31)
     """The same for the run that ablates everything. Default: all."""
     n_prompts: int = Field(default=16, ge=MIN_PROMPTS, le=128)
-    """Prompts, drawn for each top member in turn."""
+    """Examples, or prompts drawn for each top member in turn."""
     seed: Seed = 0
     """For the prompts, the controls and the intervals."""
     force: bool = False
@@ -71,8 +72,8 @@ class OutputShift(Model):
 class FaithfulnessResult(Result):
     manifest_id: str
     """The record from which this reproduces."""
-    capture_run_id: str
-    """Where the prompts came from."""
+    capture_run_id: str | None
+    """Where the prompts came from; null with a behaviour."""
     metric_id: str
     """What B is."""
     necessity: Number | None
@@ -98,7 +99,7 @@ class FaithfulnessResult(Result):
     control: Control
     """What random features score."""
     top_members: list[TopMember]
-    """Each member of the top layer."""
+    """Each member of the top layer; empty with a behaviour."""
     output_shift: OutputShift
     """How far the model's prediction moves on the tokens read."""
     n_prompts: int
@@ -109,10 +110,11 @@ class FaithfulnessResult(Result):
     """What stands between the circuit and rung 3."""
 
 
-def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView]:
+def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView | BehaviorRecord]:
+    """The circuit, and what supplies the prompts."""
     circuit = Circuit.load(workspace, arguments.circuit_id)
     if arguments.behavior_id:
-        raise Refusal(f"There is no behaviour {arguments.behavior_id!r}. Leave `behavior_id` out.")
+        return circuit, _usable_behavior(circuit, arguments.behavior_id)
     if len(circuit.definition.features_by_layer()) < 2:
         raise Refusal("The lower layers are ablated and the top one is read, so add members on a second layer.")
     capture = circuit.require_capture(arguments.capture_run_id)
@@ -120,6 +122,19 @@ def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, 
     return circuit, capture
 
 
+def _usable_behavior(circuit: Circuit, behavior_id: str) -> BehaviorRecord:
+    behavior, model = circuit.workspace.catalog.get(BehaviorRecord, behavior_id), circuit.require_model()
+    if behavior.model_id != model.id:
+        raise Refusal(f"Behaviour {behavior.id} is of model {behavior.model_id}, and the circuit of {model.id}.")
+    if behavior.n_examples < MIN_PROMPTS or not behavior.shown:
+        raise Refusal(
+            f"Not testable: it needs a behaviour that the model shows, with {MIN_PROMPTS} or more examples. "
+            "Call define_behavior with other examples."
+        )
+    return behavior
+
+
 def admit(workspace: Workspace, arguments: RunFaithfulness) -> Admission:
-    circuit, capture = resolve(workspace, arguments)
-    return Admission([circuit.record.id, capture.record.id], [capture.record.id, circuit.record.structure_revision])
+    circuit, source = resolve(workspace, arguments)
+    source_id = source.record.id if isinstance(source, CaptureView) else source.id
+    return Admission([circuit.record.id, source_id], [source_id, circuit.record.structure_revision])

@@ -57,8 +57,8 @@ def judge(outcomes: Outcomes, seed: int) -> Verdict:
     spans = span[draws].sum(axis=1)
     if span.sum() <= LEAST_SPAN * abs(outcomes.clean.sum()) or np.quantile(spans, ALPHA / 2) <= 0:
         reason = (
-            "no ratio can be given: ablating every feature of the lower layers does not clearly lower the top "
-            "members, so what they respond to bypasses those features"
+            "no ratio can be given: ablating every feature of those layers does not clearly lower the top members "
+            "or the behaviour, so what it rests on bypasses those features"
         )
         return Verdict(None, None, False, reason)
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from mistudio_mcp.assets.provenance import Delta, find_assets, keep_manifest
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, call, leading
 from mistudio_mcp.store.manifests import read_payload
 from mistudio_mcp.store.records import ManifestRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
-from mistudio_mcp.validation.provenance import find_assets, keep_manifest
-from mistudio_mcp.validation.schemas import Delta, Reproduce, Reproduction
+from mistudio_mcp.validation.schemas import Reproduce, Reproduction
 
 KIND = "reproduction"
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}

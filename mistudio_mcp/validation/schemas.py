@@ -4,10 +4,27 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from mistudio_mcp.assets.provenance import Delta
 from mistudio_mcp.capture.units import UnitView
 from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType, Survival
 from mistudio_mcp.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed
+
+ManifestKind = Literal[
+    "edge_validation",
+    "faithfulness",
+    "screen",
+    "epistasis",
+    "rescue",
+    "knockout_order",
+    "instrument_validity",
+    "confounding_sensitivity",
+    "allelic_series",
+    "genetics_protocol",
+    "steering_samples",
+    "calibration",
+    "reproduction",
+]
 
 
 class ValidateEdges(Arguments):
@@ -126,7 +143,7 @@ class Manifest(Result):
     id: str
     """The manifest."""
     kind: str
-    """edge_validation, faithfulness or reproduction."""
+    """What it records."""
     created_at: str
     """UTC."""
     payload: Json
@@ -146,7 +163,7 @@ class ListManifests(Paging):
     """Only those of this run, which may have been deleted since."""
     circuit_id: Id | None = None
     """Only those of this circuit."""
-    kind: Literal["edge_validation", "faithfulness", "reproduction"] | None = None
+    kind: ManifestKind | None = None
     """Only those of this kind."""
 
 
@@ -177,19 +194,6 @@ class Reproduce(Arguments):
     """The manifest to run again."""
     tolerance: float | None = Field(default=None, ge=0, le=1)
     """The largest difference allowed. Default: 0.01, or 0.05 for a model in half precision."""
-
-
-class Delta(Model):
-    name: str
-    """What was compared. An edge reads layer:feature -> layer:feature."""
-    original: Number
-    """The recorded figure: an effect size, a ratio, or a share of the clean value."""
-    reproduced: Number
-    """The new one."""
-    delta: Number
-    """The largest absolute difference among the figures compared, nulls and controls included."""
-    same_verdict: bool
-    """Whether the new figures lead to the recorded verdict."""
 
 
 class Reproduction(Result):

@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+ATTENTION = ("attn", "attention", "self_attn")
+PROJECTION = ("c_proj", "dense", "o_proj", "out_proj")
+
 
 class PlainModel:
     """One full pass per prompt, with ordinary hooks."""
@@ -28,6 +31,73 @@ class PlainModel:
         for handle in handles:
             handle.remove()
         return seen
+
+
+class PlainKnockouts:
+    """One full pass per knockout, on prompts of one length with answers of one token."""
+
+    def __init__(self, folder, prompts, donors, answers, distractors, saes=()):
+        self.plain, self.saes = PlainModel(folder), dict(saes)
+        self.prompts, self.donors = torch.tensor(prompts), torch.tensor(donors)
+        self.answers, self.distractors = answers, distractors
+        self._values = {}
+
+    def _hook(self, name, edit):
+        """`edit` gets the component's values, [prompts, tokens, width], and returns new ones."""
+        kind, *rest = name.partition("@")[0].split(":")
+        if kind == "head":
+            layer, head = map(int, rest[0].split("."))
+            attention = next(m for n, m in self.plain.blocks[layer].named_children() if n in ATTENTION)
+
+            def on_heads(_module, inputs):
+                heads = list(inputs[0].chunk(self.plain.model.config.num_attention_heads, dim=-1))
+                heads[head] = edit(heads[head])
+                return torch.cat(heads, dim=-1)
+
+            return next(m for n, m in attention.named_children() if n in PROJECTION).register_forward_pre_hook(on_heads)
+        if kind == "mlp":
+            return self.plain.blocks[int(rest[0])].mlp.register_forward_hook(lambda _m, _i, output: edit(output))
+        (layer, sae), feature = self.saes[rest[0]], int(rest[1])
+
+        def on_feature(_module, _inputs, output):
+            residual = output if torch.is_tensor(output) else output[0]
+            activations = sae.encode(residual).clone()
+            activations[:, 1:, feature] = edit(activations[..., feature, None])[:, 1:, 0]  # Not on BOS.
+            residual = sae.splice(residual, activations)
+            return residual if torch.is_tensor(output) else (residual, *output[1:])
+
+        return self.plain.blocks[layer].register_forward_hook(on_feature)
+
+    def _run(self, tokens, hooks):
+        logits = self.plain.model(tokens).logits[:, -1]
+        for handle in hooks:
+            handle.remove()
+        rows = range(len(tokens))
+        return (logits[rows, self.answers] - logits[rows, self.distractors]).numpy()
+
+    def values(self, name, of_donors):
+        if (key := (name, of_donors)) not in self._values:
+            note = self._hook(name, lambda values: self._values.setdefault(key, values))
+            self._run(self.donors if of_donors else self.prompts, [note])
+        return self._values[key]
+
+    def metric(self, removed=(), restored=(), ablation="mean", counterfactual=False):
+        """The logit difference of each prompt."""
+        targets = {name: self.values(name, True).mean(0) * (ablation == "mean") for name in removed}
+        targets |= {name: self.values(name, False) for name in restored}
+
+        def replacing(name):
+            at = int(name.partition("@")[2]) if "@" in name else slice(None)
+
+            def edit(values):
+                edited = values.clone()
+                edited[:, at] = targets[name].expand_as(values)[:, at]
+                return edited
+
+            return edit
+
+        hooks = [self._hook(name, replacing(name)) for name in targets]
+        return self._run(self.donors if counterfactual else self.prompts, hooks)
 
 
 class PlainSae:

@@ -30,11 +30,11 @@ OTHER_SCRIPTS = (
     "Arial Unicode MS",
 )
 
-_DRAWING = threading.Lock()  # matplotlib shares its font objects between threads.
+DRAWING = threading.Lock()  # matplotlib shares its font objects between threads.
 
 
 def draw_png(scene: Scene) -> bytes:
-    with _DRAWING, warnings.catch_warnings():
+    with DRAWING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from font")
         image = _Drawing(scene).image()
     while True:

@@ -23,4 +23,4 @@ def render(workspace: Workspace, arguments: RenderCircuit) -> Rendered:
     writer, suffix = _WRITERS[arguments.format]
     content: bytes = resolve_name(f"{__package__}.{writer}")(Scene(circuit))
     path = export_file(circuit, arguments.format, suffix, content, sha256(content).hexdigest())
-    return Rendered(format=arguments.format, path=str(path), png=content if arguments.format == "png" else None)
+    return Rendered(format=arguments.format, path=str(path), images=[content] if arguments.format == "png" else [])

@@ -216,6 +216,8 @@ class Scene:
                     f"{CLAIMED}: necessity {figure(claim.necessity)}, sufficiency {figure(claim.sufficiency)}",
                 )
             )
+        if verdict := circuit.genetics:
+            facts.append(("Genetics", f"On {verdict['behavior']}: {verdict['language']} {verdict['manifest_id']}"))
         if band := definition.calibration:
             facts.append(
                 (

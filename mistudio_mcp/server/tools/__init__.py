@@ -1,7 +1,18 @@
 """Every tool, in the order of the workflow."""
 
-from mistudio_mcp.server.tools import assets, capture, circuits, discovery, features, guide, sharing, tasks, validation
+from mistudio_mcp.server.tools import (
+    assets,
+    capture,
+    circuits,
+    discovery,
+    features,
+    genetics,
+    guide,
+    sharing,
+    tasks,
+    validation,
+)
 
-_TOPICS = (guide, assets, capture, features, discovery, validation, circuits, sharing, tasks)
+_TOPICS = (guide, assets, capture, features, discovery, validation, circuits, sharing, genetics, tasks)
 
 TOOLS = [tool for topic in _TOPICS for tool in topic.TOOLS]

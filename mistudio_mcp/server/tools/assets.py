@@ -51,7 +51,8 @@ TOOLS = [
     Tool(
         "list_assets",
         "List assets",
-        "List the registered models, SAEs and datasets with their ids, or the SAEs published for a model.",
+        "List the registered models, SAEs, datasets, clusters and behaviours with their ids, "
+        "or the SAEs published for a model.",
         schemas.ListAssets,
         schemas.Assets,
         list_assets,
@@ -61,7 +62,7 @@ TOOLS = [
     Tool(
         "delete_asset",
         "Delete an asset",
-        "Delete a model, SAE, dataset, capture or discovery run from the home. Refused while something "
+        "Delete a registered asset, a capture or a discovery run. Refused while something "
         "needs it. Source files, manifests and the evidence on edges stay.",
         schemas.DeleteAsset,
         schemas.Deleted,

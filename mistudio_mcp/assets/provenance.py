@@ -9,10 +9,9 @@ from pydantic import BaseModel
 from mistudio_mcp import __version__
 from mistudio_mcp.assets.models import load_model
 from mistudio_mcp.assets.saes import load_sae
-from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, call, recorded
+from mistudio_mcp.schema import Json, Model, Number, call, recorded
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.manifests import write_manifest
 from mistudio_mcp.store.records import ManifestRecord, ModelRecord, SaeRecord
@@ -25,12 +24,23 @@ _LIBRARIES = ("torch", "transformers", "transformer-lens", "sae-lens", "numpy")
 _SAE_FIELDS = {"id", "layer", "hook_name", "source", "sae_name", "fingerprint", "centered"}
 
 
-def describe_sources(job: Job, capture: CaptureView, layers: Sequence[int]) -> Json:
-    model = job.catalog.get(ModelRecord, capture.record.model_id)
+class Delta(Model):
+    name: str
+    """What was compared. An edge reads layer:feature -> layer:feature."""
+    original: Number
+    """The recorded figure: an effect size, a ratio, a dial, or a share of the clean value."""
+    reproduced: Number
+    """The new one."""
+    delta: Number
+    """The largest absolute difference among the figures compared, nulls and controls included."""
+    same_verdict: bool
+    """Whether the new figures lead to the recorded verdict."""
+
+
+def describe_assets(model: ModelRecord, saes: Sequence[SaeRecord]) -> Json:
     return {
         "model": model.model_dump(include={"id", "source", "revision", "dtype", "fingerprint"}),
-        "saes": [capture.sae(layer).model_dump(include=_SAE_FIELDS) for layer in layers],
-        "capture": capture.record.model_dump(include={"id", "dataset_id", "dataset_fingerprint", "split"}),
+        "saes": [sae.model_dump(include=_SAE_FIELDS) for sae in saes],
     }
 
 

@@ -1,0 +1,105 @@
+"""Arguments and results of define_behavior, and a behaviour as it is stored."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Name, Number, Result, Seed
+
+MAX_EXAMPLES = 2000
+
+Metric = Literal["logit_diff", "prob_diff", "log_prob"]
+Builtin = Literal["ioi", "greater_than", "induction"]
+Text = Annotated[str, Field(max_length=100_000)]
+
+
+class Example(Arguments):
+    prompt: Text
+    """The text to continue."""
+    answer: Text
+    """The right continuation."""
+    distractor: Text | None = None
+    """A wrong one."""
+    counterfactual: Text | None = None
+    """A like prompt that does not call for the answer."""
+
+
+class DefineBehavior(Arguments):
+    model_id: Id
+    """From register_model."""
+    name: Name
+    """A short title."""
+    examples: Annotated[list[Example], Field(min_length=1, max_length=MAX_EXAMPLES)] | None = None
+    """Give 20 or more."""
+    source: Name | None = None
+    """A csv, tsv, json, jsonl or parquet file of examples."""
+    builtin: Builtin | None = None
+    """Generated examples."""
+    metric: Metric | None = None
+    """Default: logit_diff with distractors, else log_prob."""
+    n_examples: int | None = Field(default=None, ge=1, le=MAX_EXAMPLES)
+    """A random sample. Default: all, or 48 built in."""
+    seed: Seed = 0
+    """For that sample."""
+    prepend_bos: bool = True
+    """Start each prompt with BOS."""
+    spacing: Literal["auto", "as_given"] = "auto"
+    """auto puts a space before an answer that starts a word."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.examples, self.source, self.builtin)) != 1:
+            raise ValueError("give exactly one of `examples`, `source` and `builtin`")
+        return self
+
+
+class DefinedBehavior(Result):
+    behavior_id: str
+    """Pass this to screen_components and the measures."""
+    metric: Metric
+    """What is measured."""
+    n_examples: int
+    """Examples kept."""
+    clean: Number
+    """The metric's mean."""
+    clean_interval: tuple[Number, Number]
+    """95%, over examples."""
+    counterfactual: Number | None
+    """Its mean on the counterfactual prompts; null without them."""
+    accuracy: Number
+    """The share in which the answer beats the distractor or, without one, is the greedy continuation."""
+    shown: bool
+    """Whether the model shows the behaviour. If not, nothing about it can be tested."""
+    warning: str | None
+    """Set when the model shows it weakly or not at all."""
+    preview: list[Json]
+    """The first examples, with their answers as tokens. Check the spaces."""
+    notes: list[str]
+    """What was changed or left out."""
+
+
+class Item(Model):
+    """An example as token ids. A built-in one can have several answers and distractors."""
+
+    prompt: list[int]
+    answers: list[list[int]]
+    distractors: list[list[int]]
+    counterfactual: list[int] | None
+    template: int = 0
+    """Prompts of one template and length have the same shape."""
+
+
+class Behavior(Model):
+    """All that a measurement needs. Manifests hold a copy."""
+
+    format_version: int = 1
+    metric: Metric
+    has_bos: bool
+    items: list[Item]
+
+    @property
+    def has_counterfactuals(self) -> bool:
+        return self.items[0].counterfactual is not None
+
+    def subset(self, indices: list[int]) -> Self:
+        return self.model_copy(update={"items": [self.items[index] for index in indices]})

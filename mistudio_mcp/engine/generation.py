@@ -1,0 +1,98 @@
+"""Steering: the one hook that adds vectors to block outputs, under greedy decoding and under fixed text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import kl_div
+from torch.nn.utils.rnn import pad_sequence
+
+from mistudio_mcp.engine.model import Hooks
+from mistudio_mcp.engine.runner import Runner
+
+CACHED_PER_COMPUTED = 8
+"""Decoding computes one token a row at a time, so a batch can hold this many times more tokens than a pass."""
+
+
+class Steerer:
+    """Adds dial times each layer's vector to that block's output, at every position but a leading BOS."""
+
+    def __init__(self, runner: Runner, vectors: Mapping[int, Tensor], bos_ids: Sequence[int]) -> None:
+        self._runner, self._model, self._vectors, self._bos_ids = runner, runner.model, vectors, bos_ids
+
+    def _hooks(self, doses: Tensor) -> Hooks:
+        def add(vector: Tensor, residual: Tensor) -> Tensor:
+            return residual + doses[..., None] * vector
+
+        return {(layer, "output"): partial(add, vector) for layer, vector in self._vectors.items()}
+
+    def _padded(self, rows: Sequence[tuple[list[int], float]], side: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Tokens, mask and doses."""
+        doses = [[dial * (ids[0] not in self._bos_ids), *[dial] * (len(ids) - 1)] for ids, dial in rows]
+        columns: tuple[Sequence[Sequence[float]], ...] = (
+            [ids for ids, _ in rows],
+            [[1] * len(ids) for ids, _ in rows],
+            doses,
+        )
+        tokens, mask, dosed = (
+            pad_sequence([torch.tensor(row, dtype=dtype) for row in column], True, 0, side).to(self._model.device)
+            for column, dtype in zip(columns, (torch.long, torch.long, torch.float32), strict=True)
+        )
+        return tokens, mask, dosed
+
+    @torch.no_grad()
+    def generate(
+        self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Callable[[float], None]
+    ) -> list[list[int]]:
+        """For each prompt and dial, the new tokens up to the first stop token."""
+        outputs: dict[int, list[int]] = {}
+
+        def run(indices: list[int]) -> dict[int, list[int]]:
+            def report(fraction: float) -> None:
+                progress((len(outputs) + fraction * len(indices)) / len(rows))
+
+            return dict(zip(indices, self._decode([rows[n] for n in indices], max_tokens, report), strict=True))
+
+        sizes = [1 + (len(ids) + max_tokens) // CACHED_PER_COMPUTED for ids, _ in rows]
+        for part in self._runner.in_batches(sizes, run):
+            outputs |= part
+        return [outputs[index] for index in range(len(rows))]
+
+    def _decode(
+        self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Callable[[float], None]
+    ) -> list[list[int]]:
+        tokens, mask, doses = self._padded(rows, "left")
+        dials = doses.new_tensor([[dial] for _, dial in rows])
+        stops, ended = tokens.new_tensor(self._model.stop_ids), torch.zeros_like(dials, dtype=torch.bool)
+        cache, steps = None, []
+        for step in range(max_tokens):
+            logits, cache = self._model.next_logits(tokens, mask, cache, self._hooks(doses))
+            tokens = logits[:, : len(self._model.tokenizer)].argmax(-1, keepdim=True)
+            ended |= torch.isin(tokens, stops)
+            steps.append(tokens.masked_fill(ended, -1))
+            mask, doses = torch.cat([mask, torch.ones_like(tokens)], dim=1), dials
+            progress(step / max_tokens)
+            # Asking makes the host wait for an accelerator.
+            if (self._model.device.type == "cpu" or step % 8 == 7) and ended.all():
+                break
+        return [[token for token in row if token >= 0] for row in torch.cat(steps, dim=1).tolist()]
+
+    @torch.no_grad()
+    def drift_meter(self, texts: Sequence[tuple[list[int], int]]) -> Callable[[float], float]:
+        """Gives for a dial the mean KL divergence, in nats, of the steered next token from the unsteered one.
+        Each text is its tokens and the first position that is read."""
+        tokens, mask, doses = self._padded([(ids, 1.0) for ids, _ in texts], "right")
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        read = (mask > 0) & (positions >= tokens.new_tensor([[first] for _, first in texts]))
+        cells = read.nonzero(as_tuple=True)
+
+        @torch.no_grad()
+        def log_probabilities(dial: float) -> Tensor:
+            output = self._model.run(tokens, len(self._model.blocks) - 1, self._hooks(dial * doses))
+            return self._model.logits(output[cells]).log_softmax(-1)
+
+        clean = log_probabilities(0)
+        return lambda dial: max(
+            0.0, float(kl_div(log_probabilities(dial), clean, log_target=True, reduction="batchmean"))
+        )

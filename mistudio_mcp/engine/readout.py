@@ -1,0 +1,83 @@
+"""Scoring a model's answers. An answer of several tokens is fed to the model, and its log-probabilities add."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mistudio_mcp.engine.model import LanguageModel
+
+Metric = Literal["logit_diff", "prob_diff", "log_prob"]
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: list[int]
+    answers: list[list[int]]
+    distractors: list[list[int]]
+
+    @property
+    def stems(self) -> list[list[int]]:
+        """The fewest continuations of the prompt from which every answer and distractor can be read."""
+        stems = list(dict.fromkeys(tuple(tokens[:-1]) for tokens in [*self.answers, *self.distractors]))
+        return [list(s) for s in stems if not any(other != s and other[: len(s)] == s for other in stems)]
+
+
+class Readout:
+    """The rows to run for some questions, and how the last block's output at `cells` becomes one score each."""
+
+    def __init__(self, model: LanguageModel, questions: Sequence[Question], metric: Metric) -> None:
+        self._model, self._metric = model, metric
+        self.rows: list[list[int]] = []
+        self.rows_of: list[range] = []
+        cells: dict[tuple[int, int], int] = {}
+        candidates: list[tuple[int, int, int]] = []
+        terms, first_cells = [], []
+        for number, question in enumerate(questions):
+            stems, first, end = question.stems, len(self.rows), len(question.prompt) - 1
+            self.rows += [question.prompt + stem for stem in stems]
+            self.rows_of.append(range(first, len(self.rows)))
+            first_cells.append(cells.setdefault((first, end), len(cells)))
+            for side, options in enumerate((question.answers, question.distractors)):
+                for slot, tokens in enumerate(options):
+                    for step, token in enumerate(tokens):
+                        row = first + next(n for n, stem in enumerate(stems) if stem[:step] == tokens[:step])
+                        terms.append((cells.setdefault((row, end + step), len(cells)), token, len(candidates)))
+                    candidates.append((number, side, slot))
+        self.tokens = pad_sequence([torch.tensor(row) for row in self.rows], batch_first=True).to(model.device)
+        rows, positions = self.tokens.new_tensor(list(cells)).T
+        self.cells = rows, positions
+        self.prompt_end_cells = self.tokens.new_tensor(first_cells)
+        self._term_cell, self._term_token, self._term_candidate = self.tokens.new_tensor(terms).T
+        self._candidates = tuple(self.tokens.new_tensor(candidates).T)
+        self._shape = len(questions), 2, 1 + max(slot for _, _, slot in candidates)
+        # The softmax's denominator cancels between single tokens, so only their own logits are computed.
+        cancels = metric == "logit_diff" and len(terms) == len(candidates)
+        self._needed = self._term_token.unique(return_inverse=True) if cancels else None
+
+    def score(self, residuals: Tensor) -> Tensor:
+        answer, distractor = self.sides(residuals).unbind(1)
+        if self._metric == "prob_diff":
+            return answer.exp() - distractor.exp()
+        return answer - distractor if self._metric == "logit_diff" else answer
+
+    def sides(self, residuals: Tensor) -> Tensor:
+        """[questions, 2]: the log-probability of any answer and of any distractor, up to a shared constant."""
+        if self._needed:
+            terms = self._model.logits(residuals, self._needed[0])[self._term_cell, self._needed[1]]
+        else:
+            terms = self._model.logits(residuals).log_softmax(-1)[self._term_cell, self._term_token]
+        totals = terms.new_zeros(len(self._candidates[0])).index_add(0, self._term_candidate, terms)
+        # Finite, since the gradient through a side that holds only minus infinity is NaN.
+        return terms.new_full(self._shape, -1e30).index_put(self._candidates, totals).logsumexp(-1)
+
+    def predicts_answer(self, residuals: Tensor) -> Tensor:
+        """Per question, whether greedy decoding gives one of its answers."""
+        missed: Tensor = self._model.logits(residuals).argmax(-1)[self._term_cell] != self._term_token
+        misses = missed.new_zeros(len(self._candidates[0]), dtype=torch.long).index_add(
+            0, self._term_candidate, missed.long()
+        )
+        return missed.new_zeros(self._shape).index_put(self._candidates, misses == 0)[:, 0].any(-1)

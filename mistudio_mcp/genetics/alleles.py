@@ -1,0 +1,80 @@
+"""E7: whether ever harsher kinds of ablation degrade the behaviour ever more."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import get_args
+
+import numpy as np
+import torch
+
+from mistudio_mcp.engine.sites import Patch
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.genetics.components import Component, Part, parts_of
+from mistudio_mcp.genetics.curves import falls, trend
+from mistudio_mcp.genetics.lab import MAJOR, ROUNDING, Knockout, Lab
+from mistudio_mcp.genetics.results import Allele, AllelicSeries, Dip
+from mistudio_mcp.genetics.schemas import Ablation
+from mistudio_mcp.intervals import mean_interval
+
+CORRELATION = 0.8
+
+_EXPLANATIONS = {
+    "mean": "the dropped singular vectors may carry a contrast that the mean keeps, or the truncation leaves the data",
+    "resample": "the mean may lie off the data, or a drawn prompt may supply a useful signal by chance",
+    "zero": "the donors' values may work against the behaviour, or backups may respond more to silence",
+}
+
+
+def measure_series(lab: Lab, members: Sequence[Component], rank: int | None) -> AllelicSeries:
+    everything, kinds = frozenset(parts_of(members)), get_args(Ablation)
+    effects = dict(zip(kinds, lab.effects([Knockout(everything, ablation=kind) for kind in kinds]), strict=True))
+    # Each head and MLP is reduced on its own, and a group's features together.
+    features = [[part for part in member.parts if part.kind == "feature"] for member in members]
+    blocks = [*([part] for part in parts_of(members) if part.kind != "feature"), *filter(None, features)]
+    ranks: list[int] = []
+    if all(len(parts) != 1 for parts in features):
+        reduced = [_reduced(lab, parts, rank) for parts in blocks]
+        ranks = sorted({kept for kept, _ in reduced})
+        (outcome,) = lab.run_named([(f"rank {ranks}", [patch for _, patches in reduced for patch in patches])])
+        effects = {"rank": lab.clean - outcome.score} | effects
+
+    resolution, means = ROUNDING * lab.size, np.array([effect.mean() for effect in effects.values()])
+    correlation = round(float(trend(means, resolution)), 9)
+    violations = [
+        Dip(
+            at=kind,
+            size=(before - after).mean(),
+            interval=mean_interval(before - after),
+            explanation=_EXPLANATIONS[kind],
+        )
+        for (_, before), (kind, after) in pairwise(effects.items())
+        if falls(after - before, resolution)
+    ]
+    result = AllelicSeries(
+        status="pass" if correlation >= CORRELATION and not violations else "fail",
+        reason="every kind of ablation has the same effect"
+        if np.isnan(correlation)
+        else f"the rank correlation over {len(effects)} kinds is {correlation:.2f}; {CORRELATION} is needed",
+        series=[Allele(ablation=kind, degradation=e.mean(), interval=mean_interval(e)) for kind, e in effects.items()],
+        ranks=ranks,
+        rank_correlation=None if np.isnan(correlation) else correlation,
+        violations=violations,
+    )
+    if violations:
+        result.reason += f"; the series falls at {' and '.join(dip.at for dip in violations)}"
+    if means.max() < MAJOR * lab.size:
+        result.status, result.reason = "not_testable", "no kind of ablation costs 10% of the behaviour"
+    return result
+
+
+def _reduced(lab: Lab, parts: Sequence[Part], rank: int | None) -> tuple[int, list[Patch]]:
+    """Projects the parts' clean values on their top singular vectors over all examples."""
+    clean = [lab.clean_values(lab.site(part)) * lab.where(part)[..., None] for part in parts]
+    values = torch.cat(clean, dim=-1)
+    rows = values[torch.stack([lab.where(part) for part in parts]).any(0)]
+    if rank and rank >= values.shape[-1]:
+        raise Refusal(f"`rank` is {rank}, which keeps all {values.shape[-1]} dimensions of {parts[0].name}. Lower it.")
+    kept = rank or max(1, min(rows.shape) // 2)
+    basis = torch.linalg.svd(rows.cpu(), full_matrices=False).Vh[:kept].to(values.device)
+    pieces = (values @ basis.T @ basis).split([piece.shape[-1] for piece in clean], dim=-1)
+    return kept, [Patch(lab.site(part), lab.where(part), piece) for part, piece in zip(parts, pieces, strict=True)]

@@ -1,0 +1,66 @@
+"""One score an example for a set of components."""
+
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mistudio_mcp.engine.readout import Question
+from mistudio_mcp.engine.sites import Seen, Site, Whole
+from mistudio_mcp.genetics.components import Part
+from mistudio_mcp.genetics.lab import Lab
+from mistudio_mcp.store.events import Array
+
+
+class Exposure:
+    """For features alone, their summed activation. Otherwise the parts' output along the answer direction, at their
+    own positions or else where the answer is decided."""
+
+    def __init__(self, lab: Lab, parts: Sequence[Part]) -> None:
+        self._lab, self._parts = lab, parts
+        self.sites = [lab.site(part) for part in parts]
+        lab.record(self.sites)
+        self._by_activation = all(part.kind == "feature" for part in parts)
+        self.description = (
+            "the members' summed activation"
+            if self._by_activation
+            else "the members' output along the answer direction"
+        )
+        if not self._by_activation:
+            steps, directions = zip(*(_decision(lab, question) for question in lab.sweeper.questions), strict=True)
+            self._direction = torch.stack(directions)
+            decided_at = lab.layout.prompt - 1 + lab.by_row(np.array(steps))[:, 0]
+            self._decided = lab.layout.positions == decided_at[:, None]
+
+    @property
+    def clean(self) -> Array:
+        return self.of({site: self._lab.clean_values(site) for site in self.sites})
+
+    def of(self, values: Mapping[Site, Tensor]) -> Array:
+        scores = [self._score(part, values[site]) for part, site in zip(self._parts, self.sites, strict=True)]
+        return torch.stack(scores).sum(0).cpu().numpy().astype(np.float64)
+
+    def _score(self, part: Part, values: Tensor) -> Tensor:
+        lab, rows = self._lab, self._lab.layout.first_rows
+        where = lab.where(part)
+        if self._by_activation:
+            return (values[..., 0] * where)[rows].sum(1)
+        if part.kind == "feature":
+            values = lab.site(part).write(Seen(lab.clean_values(Whole((part.layer, "output")))), values)
+        output = (values * (where & self._decided if part.position is None else where)[..., None])[rows].sum(1)
+        if part.kind == "head":
+            output = lab.model.project_heads(part.layer, lab.site(part).write(Seen(output), output))
+        return (output * self._direction).sum(1)
+
+
+def _decision(lab: Lab, question: Question) -> tuple[int, Tensor]:
+    """The first step at which answers and distractors part, and the unit vector from the latter to the former."""
+    step = len(commonprefix([*question.answers, *question.distractors])) if question.distractors else 0
+    answers, distractors = (
+        lab.model.unembedding([tokens[step] for tokens in side]).float()
+        for side in (question.answers, question.distractors)
+    )
+    return step, normalize(answers.mean(0) - (distractors.mean(0) if len(distractors) else 0), dim=0)

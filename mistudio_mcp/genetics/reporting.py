@@ -1,0 +1,108 @@
+"""Storing what a lab has measured as a manifest, and fitting it into a reply."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import asdict
+
+from pydantic_core import to_json
+
+from mistudio_mcp.assets.labels import labels_of
+from mistudio_mcp.assets.provenance import describe_assets, keep_manifest
+from mistudio_mcp.capture.features import capture_of_sae
+from mistudio_mcp.capture.units import Unit
+from mistudio_mcp.genetics.components import Part
+from mistudio_mcp.genetics.lab import Lab
+from mistudio_mcp.genetics.pictures import draw
+from mistudio_mcp.genetics.request import Study
+from mistudio_mcp.genetics.results import Finding
+from mistudio_mcp.genetics.schemas import Criterion, OnBehavior
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import Json, leading, rounded
+from mistudio_mcp.store.records import ManifestRecord, new_id
+
+REPLY_CHARACTERS = 14_500
+LEGEND_CHARACTERS = 3500
+SUMMARY_CHARACTERS = 5000
+SECTIONS = ("matrix", "pairs", "hubs", "modules", "rescues", "curve", "series", "components")
+LEAST_SHOWN = 5
+
+
+def report(
+    job: Job,
+    study: Study,
+    lab: Lab,
+    kind: str,
+    arguments: OnBehavior,
+    body: Json,
+    findings: Mapping[Criterion, Finding],
+    named: Iterable[Part],
+) -> Json:
+    """Keeps the manifest, and returns `body` with the fields of `Measured`."""
+    manifest_id, pictures = new_id("manifest"), []
+    for name, finding in findings.items():
+        if png := draw(finding, lab.behavior.metric):
+            (job.staging(manifest_id) / f"{name}.png").write_bytes(png)
+            pictures.append(str(job.workspace.folder_of(ManifestRecord.kind, manifest_id) / f"{name}.png"))
+    behavior: Json = {"id": study.behavior.id, "name": study.behavior.name[:100], "metric": lab.behavior.metric}
+    behavior |= {"n_examples": lab.n, "clean": rounded(lab.clean.mean()), "size": rounded(lab.size)}
+    statuses = {name: finding.status for name, finding in findings.items()}
+    headline: Json = {"behavior_id": study.behavior.id, "behavior": behavior["name"], "ablation": lab.ablation}
+    headline |= {"criteria": statuses} | {
+        key: body[key] for key in ("language", "strengthens", "skipped") if key in body
+    }
+    sections = {
+        "summary": {"behavior": behavior, **_fitted(body, SUMMARY_CHARACTERS)[0]},
+        "design": {"statuses": statuses, "size": lab.size, **lab.behavior.model_dump(exclude={"items"})},
+        **{name: rows for part in _parts(body) for name, rows in part.items() if name in SECTIONS and rows},
+        "findings": [{"name": name, **finding.model_dump(mode="json")} for name, finding in findings.items()],
+        "members": [asdict(member) for member in study.members],
+        "instruments": [asdict(instrument) for instrument in study.instruments],
+        "examples": [item.model_dump() for item in lab.behavior.items],
+        "knockouts": [{"name": name, "metric": list(map(rounded, o.score))} for name, o in lab.outcomes.items()],
+    }
+    features = _legend(job, study, named)
+    provenance = describe_assets(study.model, study.saes)
+    circuit_id = study.circuit.record.id if study.circuit else None
+    keep_manifest(job, manifest_id, kind, arguments, provenance, sections, headline, circuit_id=circuit_id)
+    shown, shortened = _fitted(body, REPLY_CHARACTERS - len(to_json(features)))
+    extras = {"features": features, "pictures": pictures, "shortened": shortened}
+    return shown | extras | {"manifest_id": manifest_id, "behavior": behavior, "ablation": lab.ablation}
+
+
+def _parts(body: Json) -> list[Json]:
+    return list(body["criteria"].values()) if "criteria" in body else [body]
+
+
+def _fitted(body: Json, characters: int) -> tuple[Json, list[str]]:
+    """Shortens the longest list until it fits. The matrix is whole or absent, and goes only when it is large."""
+    body, shortened = deepcopy(body), dict[str, None]()
+
+    def options(least: int) -> Iterator[tuple[int, Json, str]]:
+        for part in _parts(body):
+            for name, rows in part.items():
+                if (
+                    isinstance(rows, list)
+                    and len(rows) > least
+                    and (isinstance(rows[0], dict | str) or name == "matrix")
+                ):
+                    yield len(to_json(rows)) // (4 if name == "matrix" else 1), part, name
+
+    for least in (LEAST_SHOWN, 0):
+        while len(to_json(body)) > characters and (longest := max(options(least), key=lambda o: o[0], default=None)):
+            _, part, name = longest
+            part[name] = None if name == "matrix" else part[name][: max(least, len(part[name]) * 3 // 4)]
+            shortened[name if name in SECTIONS else "findings"] = None
+    return body, list(shortened)
+
+
+def _legend(job: Job, study: Study, parts: Iterable[Part]) -> dict[str, Json]:
+    known = {
+        sae.id: (labels_of(job.catalog, sae.fingerprint), capture_of_sae(job.workspace, sae)) for sae in study.saes
+    }
+    entries = []
+    for part in (part for part in parts if part.sae_id):
+        labels, capture = known[part.sae_id]
+        tokens = capture.top_tokens(Unit(part.layer, (part.index,))) if capture else None
+        facts = {"layer": part.layer, "label": labels.get(part.index), "top_tokens": tokens}
+        entries.append((part.name, {name: fact for name, fact in facts.items() if fact is not None}))
+    return dict(leading(entries, LEGEND_CHARACTERS))

@@ -1,0 +1,163 @@
+"""Checks on a genetics request, and the components that it resolves to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.genetics.components import Component, Kind, Part, parse_part, parts_of
+from mistudio_mcp.genetics.schemas import CODES, Components, Criterion, Measure, Options, Screen
+from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.store.records import BehaviorRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.workspace import Workspace
+
+MAX_COMPONENTS = 64
+MAX_PARTS = 512
+MAX_INSTRUMENTS = 8
+MAX_TOKEN_PASSES = 50_000_000
+EXACT_SHAPLEY = 8
+CPU_FLOPS = 2e11
+
+
+@dataclass(frozen=True)
+class Study:
+    behavior: BehaviorRecord
+    model: ModelRecord
+    saes: list[SaeRecord]
+    members: list[Component]
+    instruments: list[Component]
+    circuit: Circuit | None = None
+
+    def admission(self) -> Admission:
+        circuits = [self.circuit.record] if self.circuit else []
+        needs = [record.id for record in [self.behavior, self.model, *self.saes, *circuits]]
+        return Admission(needs, [record.structure_revision for record in circuits])
+
+
+def admit(workspace: Workspace, arguments: Measure) -> Admission:
+    return resolve(workspace, options_of(arguments), pairwise=False).admission()
+
+
+def admit_pairwise(workspace: Workspace, arguments: Measure) -> Admission:
+    options = options_of(arguments)
+    return resolve(workspace, options, pairwise="epistasis" not in skipped(options)).admission()
+
+
+def admit_screen(workspace: Workspace, arguments: Screen) -> Admission:
+    study = resolve_screen(workspace, arguments)
+    return replace(study.admission(), inputs=[sae.id for sae in study.saes])
+
+
+def options_of(arguments: Measure) -> Options:
+    return Options.model_validate(arguments.model_dump())
+
+
+def skipped(options: Options) -> list[Criterion]:
+    names = {alias.casefold(): name for name, code in CODES.items() for alias in (name, code, f"measure_{name}")}
+    if unknown := [name for name in options.skip or [] if name.casefold() not in names]:
+        raise Refusal(f"`skip` names {unknown[0][:50]!r}. The criteria are {', '.join(CODES)}, or their codes.")
+    chosen = {names[name.casefold()] for name in options.skip or []}
+    if len(chosen) == len(CODES):
+        raise Refusal("`skip` names every criterion, which leaves nothing to run.")
+    return [name for name in CODES if name in chosen]
+
+
+def screened_kinds(arguments: Screen) -> list[Kind]:
+    return arguments.kinds or (["feature"] if arguments.sae_ids else ["head", "mlp"])
+
+
+def resolve_screen(workspace: Workspace, arguments: Screen) -> Study:
+    catalog = workspace.catalog
+    behavior = catalog.get(BehaviorRecord, arguments.behavior_id)
+    model, saes = catalog.get(ModelRecord, behavior.model_id), []
+    if "feature" in screened_kinds(arguments):
+        ids = arguments.sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
+        if not (saes := [_sae(workspace, model, sae_id) for sae_id in dict.fromkeys(ids)]):
+            raise Refusal(f"Model {model.id} has no SAE, so no features. Call register_sae or train_sae.")
+    elif arguments.sae_ids:
+        raise Refusal('`sae_ids` is given, so add "feature" to `kinds`.')
+    return Study(behavior, model, saes, [], [])
+
+
+def resolve(workspace: Workspace, options: Options, pairwise: bool = False) -> Study:
+    behavior = workspace.catalog.get(BehaviorRecord, options.behavior_id)
+    model = workspace.catalog.get(ModelRecord, behavior.model_id)
+    circuit = Circuit.load(workspace, options.circuit_id) if options.circuit_id else None
+    _require_affordable(len(circuit.members if circuit else options.components or []), pairwise, behavior, model)
+    members = _members(circuit) if circuit else _components(workspace, behavior, model, options.components or [])
+    if len(options.instruments or []) > MAX_INSTRUMENTS:
+        raise Refusal(f"Give at most {MAX_INSTRUMENTS} instruments. An inner list makes several into one.")
+    instruments = _components(workspace, behavior, model, options.instruments or [])
+    require_upstream(instruments, members, parallel_blocks=False)
+    if options.rank and options.rank >= model.d_model:
+        raise Refusal(f"`rank` must be below the width of a component, and the model's is {model.d_model}.")
+    sae_ids = dict.fromkeys(part.sae_id for part in parts_of([*members, *instruments]) if part.sae_id)
+    return Study(behavior, model, [_sae(workspace, model, name) for name in sae_ids], members, instruments, circuit)
+
+
+def require_upstream(instruments: Sequence[Component], members: Sequence[Component], parallel_blocks: bool) -> None:
+    for part in parts_of(instruments):
+        if member := next((m for m in parts_of(members) if not part.precedes(m, parallel_blocks)), None):
+            raise Refusal(
+                f"The instrument {part.name} is not upstream of the member {member.name}. An instrument must come "
+                "before every member. Choose an earlier one, or leave `instruments` out."
+            )
+
+
+def _require_affordable(k: int, pairwise: bool, behavior: BehaviorRecord, model: ModelRecord) -> None:
+    passes = 5 * k + 20 + pairwise * (2**k if k <= EXACT_SHAPLEY else math.comb(k, 2) + 150)
+    if k > MAX_COMPONENTS or passes * behavior.n_tokens > MAX_TOKEN_PASSES:
+        # A knockout runs about half of the blocks, each of 12 d_model^2 weights.
+        hours = passes * behavior.n_tokens * 12 * model.d_model**2 * model.n_layers / CPU_FLOPS / 3600
+        raise Refusal(
+            f"{k:,} components need about {passes:,} knockouts of {behavior.n_tokens:,} tokens each, an estimated "
+            f"{hours:.2g} hours on 2 CPU cores. The limits are {MAX_COMPONENTS} components and {MAX_TOKEN_PASSES:,} "
+            "tokens in all. Take the top of screen_components, group components in inner lists, or use fewer examples."
+        )
+
+
+def _sae(workspace: Workspace, model: ModelRecord, sae_id: str) -> SaeRecord:
+    sae = workspace.catalog.get(SaeRecord, sae_id)
+    if sae.model_id != model.id:
+        raise Refusal(f"SAE {sae.id} belongs to model {sae.model_id}, and the behaviour to {model.id}.")
+    return sae
+
+
+def _members(circuit: Circuit) -> list[Component]:
+    saes, components = circuit.require_saes(), []
+    for member in circuit.members:
+        unit = member.unit
+        component = Component.of([Part("feature", unit.layer, index, saes[unit.layer].id) for index in unit.features])
+        components.append(replace(component, name=f"cluster:{unit.cluster_id}") if unit.cluster_id else component)
+    return components
+
+
+def _components(
+    workspace: Workspace, behavior: BehaviorRecord, model: ModelRecord, given: Components
+) -> list[Component]:
+    groups = [entry.split("+") if isinstance(entry, str) else entry for entry in given]
+    if not all(groups) or sum(map(len, groups)) > MAX_PARTS:
+        raise Refusal(f"A group needs at least one component, and all groups together hold at most {MAX_PARTS}.")
+    components = [Component.of([_part(workspace, behavior, model, name) for name in group]) for group in groups]
+    parts = [part for component in components for part in component.parts]
+    for number, part in enumerate(parts):
+        if other := next((other for other in parts[:number] if other.overlaps(part)), None):
+            raise Refusal(f"{part.name} repeats {other.name}. Name each component once.")
+    return components
+
+
+def _part(workspace: Workspace, behavior: BehaviorRecord, model: ModelRecord, name: str) -> Part:
+    part = parse_part(name)
+    if part.kind == "feature":
+        sae = _sae(workspace, model, part.sae_id)
+        if part.index >= sae.n_features:
+            raise Refusal(f"There is no {name}: that SAE has features 0 to {sae.n_features - 1}.")
+        part = replace(part, layer=sae.layer)
+    elif part.layer >= model.n_layers or part.index >= model.n_heads:
+        raise Refusal(
+            f"There is no {name}: the model has layers 0 to {model.n_layers - 1} and heads 0 to {model.n_heads - 1}."
+        )
+    if part.position is not None and not -behavior.shortest_prompt <= part.position < behavior.shortest_prompt:
+        raise Refusal(f"{name} lies outside the shortest prompt, which has {behavior.shortest_prompt} tokens.")
+    return part

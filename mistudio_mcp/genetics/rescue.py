@@ -1,0 +1,154 @@
+"""I7: whether a deficit can be reversed.
+
+Restoring the very site that was ablated recovers everything in any network, so that is only a control. Instead:
+
+- bypass: ablate a component, and give the members downstream of it their clean values;
+- counterfactual: run the counterfactual prompt, and give a component, or all of them, their clean values.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+
+from mistudio_mcp.engine.sites import Whole
+from mistudio_mcp.engine.sweeps import Outcome
+from mistudio_mcp.genetics.components import Component, Part, parts_of
+from mistudio_mcp.genetics.lab import MAJOR, Lab, without
+from mistudio_mcp.genetics.results import Norms, Rescue, Rescued
+from mistudio_mcp.intervals import mean_interval, ratio_interval
+from mistudio_mcp.store.events import Array
+
+RECOVERY = 0.8
+WHOLE = "circuit"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    component: str
+    design: Literal["bypass", "counterfactual"]
+    clean: Outcome
+    corrupt: Outcome
+    rescued: Outcome
+    control: Outcome | None
+
+    def recovery_of(self, outcome: Outcome) -> float:
+        return float((outcome.score - self.corrupt.score).sum() / (self.clean.score - self.corrupt.score).sum())
+
+    @property
+    def recovery(self) -> float:
+        return self.recovery_of(self.rescued)
+
+
+def measure_rescue(lab: Lab, members: Sequence[Component]) -> Rescue:
+    if not (deciding := deciding_rescues(lab, members)):
+        lack = (
+            "the counterfactual prompts don't cost 10%"
+            if lab.baseline.counterfactual
+            else "there are no counterfactuals"
+        )
+        reason = f"no component both costs 10% of the behaviour and has members downstream, and {lack}"
+        return Rescue(status="not_testable", reason=reason)
+    everything = parts_of(members)
+    others = _counterfactual(
+        lab, members, [Component(WHOLE, tuple(everything)), *(members if len(members) > 1 else [])]
+    )
+    reports = [_report(lab, e) for e in [*deciding, *others[deciding[0].design == "counterfactual" :]]]
+    worst, control = reports[0], max(report.control or 0 for report in reports[: len(deciding)])
+    subject = f"restoring the members downstream of {worst.component}" if worst.design == "bypass" else "restoring all"
+    reason = f"{subject} recovers {worst.recovery:.2f}"
+    if len(deciding) > 1:
+        reason += f", the least of {len(deciding)} such rescues"
+    if worst.recovery >= RECOVERY and control >= RECOVERY:
+        reason += f", but restoring non-members recovers {control:.2f}"
+    removed, same_site = lab.effects([without(everything), without(everything, everything)])
+    return Rescue(
+        status="pass" if worst.recovery >= RECOVERY > control else "fail",
+        reason=f"{reason}; {RECOVERY} is needed" if worst.recovery < RECOVERY else reason,
+        design=worst.design,
+        rescues=reports,
+        same_site_control=1 - same_site.sum() / removed.sum() if _is_major(lab, removed) else None,
+    )
+
+
+def deciding_rescues(lab: Lab, members: Sequence[Component]) -> list[Experiment]:
+    """The weakest first."""
+    whole = Component(WHOLE, tuple(parts_of(members)))
+    return sorted(_bypasses(lab, members) or _counterfactual(lab, members, [whole]), key=lambda e: e.recovery)
+
+
+def _is_major(lab: Lab, effect: Array) -> bool:
+    return bool(effect.mean() >= MAJOR * lab.size and mean_interval(effect)[0] > 0)
+
+
+def _bypasses(lab: Lab, members: Sequence[Component]) -> list[Experiment]:
+    everything, plans = parts_of(members), []
+    for member, effect in zip(members, lab.effects([without(member.parts) for member in members]), strict=True):
+
+        def follows(part: Part, member: Component = member) -> bool:
+            return any(own.precedes(part, lab.model.has_parallel_blocks) for own in member.parts)
+
+        downstream = [part for part in everything if part not in member.parts and follows(part)]
+        if downstream and _is_major(lab, effect):
+            plans.append((member, downstream, list(filter(follows, _stand_ins(lab, downstream, everything)))))
+    outcomes = iter(lab.run([without(m.parts, restored) for m, *sets in plans for restored in ([], *sets)]))
+    return [
+        Experiment(member.name, "bypass", lab.baseline.clean, corrupt, rescued, control if stand_ins else None)
+        for (member, _, stand_ins), corrupt, rescued, control in zip(plans, outcomes, outcomes, outcomes, strict=True)
+    ]
+
+
+def _counterfactual(lab: Lab, members: Sequence[Component], restored: Sequence[Component]) -> list[Experiment]:
+    corrupt = lab.baseline.counterfactual
+    if corrupt is None or not _is_major(lab, lab.clean - corrupt.score):
+        return []
+    plans = [(component, _stand_ins(lab, component.parts, parts_of(members))) for component in restored]
+    outcomes = iter(lab.run_counterfactual([parts for c, stand_ins in plans for parts in (c.parts, stand_ins)]))
+    return [
+        Experiment(
+            component.name, "counterfactual", lab.baseline.clean, corrupt, rescued, control if stand_ins else None
+        )
+        for (component, stand_ins), rescued, control in zip(plans, outcomes, outcomes, strict=True)
+    ]
+
+
+def _stand_ins(lab: Lab, parts: Sequence[Part], members: Sequence[Part]) -> list[Part]:
+    """For each part a non-member of its kind: a head or MLP of the nearest layer, or the feature of its SAE that is
+    nearest in total activation."""
+    rng, taken, chosen = np.random.default_rng([lab.seed, 8]), {part.unit for part in members}, []
+    masses = {sae_id: _masses(lab, sae_id, layer) for sae_id, layer in {(p.sae_id, p.layer) for p in parts if p.sae_id}}
+    for part in parts:
+        if part.kind == "feature":
+            nearest = np.argsort(np.abs(masses[part.sae_id] - masses[part.sae_id][part.index]), kind="stable")
+            options = [replace(part, index=int(index)) for index in nearest[: len(taken) + 1]]
+        else:
+            layers = sorted(range(len(lab.model.blocks)), key=lambda layer: (abs(layer - part.layer), -layer))
+            indices = rng.permutation(lab.model.n_heads).tolist() if part.kind == "head" else [0]
+            options = [replace(part, layer=layer, index=index) for layer in layers for index in indices]
+        if option := next((option for option in options if option.unit not in taken), None):
+            taken.add(option.unit)
+            chosen.append(option)
+    return chosen
+
+
+def _masses(lab: Lab, sae_id: str, layer: int) -> Array:
+    rows = lab.clean_values(Whole((layer, "output")))[lab.ordinary_tokens(layer)]
+    return torch.stack([lab.saes[sae_id].activations(part).sum(0) for part in rows.split(1024)]).sum(0).cpu().numpy()
+
+
+def _report(lab: Lab, experiment: Experiment) -> Rescued:
+    clean, corrupt, rescued = experiment.clean, experiment.corrupt, experiment.rescued
+    norms = Norms(clean=clean.norm.mean(), corrupt=corrupt.norm.mean(), rescued=rescued.norm.mean())
+    return Rescued(
+        component=experiment.component,
+        design=experiment.design,
+        m_clean=clean.score.mean(),
+        m_corrupt=corrupt.score.mean(),
+        m_rescued=rescued.score.mean(),
+        recovery=experiment.recovery,
+        interval=ratio_interval(rescued.score - corrupt.score, clean.score - corrupt.score, lab.seed),
+        control=experiment.recovery_of(experiment.control) if experiment.control else None,
+        norms=norms if experiment.recovery < RECOVERY else None,
+    )

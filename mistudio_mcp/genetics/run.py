@@ -1,0 +1,137 @@
+"""The genetics jobs, and running their manifests again."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from mistudio_mcp.assets.behavior_schemas import Behavior
+from mistudio_mcp.assets.behaviors import load_behavior
+from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.assets.provenance import Delta, describe_assets, find_assets
+from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.genetics import results
+from mistudio_mcp.genetics.components import Component, parse_part, parts_of
+from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
+from mistudio_mcp.genetics.protocol import run_criteria
+from mistudio_mcp.genetics.reporting import report
+from mistudio_mcp.genetics.request import (
+    EXACT_SHAPLEY,
+    Study,
+    options_of,
+    resolve,
+    resolve_screen,
+    screened_kinds,
+    skipped,
+)
+from mistudio_mcp.genetics.schemas import CODES, Criterion, Measure, OnBehavior, Options, Screen
+from mistudio_mcp.genetics.screen import screen
+from mistudio_mcp.genetics.verdict import verdict
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import Json, call
+from mistudio_mcp.store.records import CircuitRecord
+
+
+def _lab(job: Job, provenance: Json, behavior: Behavior, arguments: OnBehavior) -> Lab:
+    job.progress(0.01, "Loading the model.")
+    model, saes = find_assets(job.catalog, provenance)
+    runner = Runner(load_model(job, model))
+    adapters = {named["id"]: load_sae(job, sae) for named, sae in zip(provenance["saes"], saes, strict=True)}
+    return Lab(runner, behavior, adapters, arguments.ablation, arguments.seed, job.phase(0.05, 0.97, "Screening."))
+
+
+def _lab_for(job: Job, study: Study, arguments: OnBehavior) -> Lab:
+    return _lab(job, describe_assets(study.model, study.saes), load_behavior(job.workspace, study.behavior), arguments)
+
+
+def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
+    study = resolve_screen(job.workspace, arguments)
+    lab, layers = _lab_for(job, study, arguments), {sae.id: sae.layer for sae in study.saes}
+    found = screen(lab, screened_kinds(arguments), layers, arguments.top)
+    parts = (parse_part(candidate.component) for candidate in found.components)
+    features = [replace(part, layer=layers[part.sae_id]) for part in parts if part.sae_id]
+    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, features)
+    notable = [c.component for c in found.components if abs(c.effect) >= NEGLIGIBLE * lab.size][:EXACT_SHAPLEY]
+    advice = call("run_genetics_protocol", behavior_id=study.behavior.id, components=notable)
+    if not lab.baseline.shown:
+        advice = "The model does not show this behaviour, so these effects are of nothing in particular."
+    elif not notable:
+        advice = "No single component costs 5% of the behaviour. Try groups of them, or other kinds."
+    return results.ScreenResult(**fields, next=advice)
+
+
+def _measuring(name: Criterion, result: Any) -> Callable[[Job, Measure], Any]:
+    def measure(job: Job, arguments: Measure) -> Any:
+        options = options_of(arguments)
+        study = resolve(job.workspace, options)
+        lab = _lab_for(job, study, options)
+        findings = run_criteria(lab, study.members, study.instruments, options, [name], job.phase)
+        named = parts_of([*study.members, *study.instruments])
+        fields = report(job, study, lab, name, arguments, findings[name].model_dump(mode="json"), findings, named)
+        return result(**fields, next=call("reproduce_validation", manifest_id=fields["manifest_id"]))
+
+    return measure
+
+
+measure_epistasis = _measuring("epistasis", results.EpistasisResult)
+measure_rescue = _measuring("rescue", results.RescueResult)
+measure_knockout_order = _measuring("knockout_order", results.KnockoutOrderResult)
+measure_instrument_validity = _measuring("instrument_validity", results.InstrumentResult)
+measure_confounding_sensitivity = _measuring("confounding_sensitivity", results.SensitivityResult)
+measure_allelic_series = _measuring("allelic_series", results.SeriesResult)
+
+
+def run_genetics_protocol(job: Job, arguments: Measure) -> results.ProtocolResult:
+    options = options_of(arguments)
+    study, left_out = resolve(job.workspace, options), skipped(options)
+    lab, names = _lab_for(job, study, options), [name for name in CODES if name not in left_out]
+    findings = run_criteria(lab, study.members, study.instruments, options, names, job.phase)
+    body, named = verdict(findings, left_out).model_dump(mode="json"), parts_of([*study.members, *study.instruments])
+    fields = report(job, study, lab, "genetics_protocol", arguments, body, findings, named)
+    advice = call("reproduce_validation", manifest_id=fields["manifest_id"])
+    if study.circuit:
+        record = job.catalog.get(CircuitRecord, study.circuit.record.id)
+        if record.structure_revision == study.circuit.record.structure_revision:
+            record.genetics_manifests.append(fields["manifest_id"])
+            job.catalog.put(record)
+        else:
+            advice = "The circuit was edited meanwhile, so this verdict does not count for it. Run it again."
+    return results.ProtocolResult(**fields, next=advice)
+
+
+def rerun(job: Job, payload: Json) -> list[Delta]:
+    """Compares every knockout's mean, as a share of the behaviour, and every status."""
+    design, config = payload["design"], payload["config"]
+    behavior = Behavior.model_validate(design | {"items": payload["examples"]})
+    if design["statuses"]:
+        options = Options.model_validate(config)
+        lab = _lab(job, payload["provenance"], behavior, options)
+        members, instruments = (
+            TypeAdapter(list[Component]).validate_python(payload[n]) for n in ("members", "instruments")
+        )
+        findings = run_criteria(lab, members, instruments, options, list(design["statuses"]), job.phase)
+        same = {name: finding.status for name, finding in findings.items()} == design["statuses"]
+    else:
+        arguments = Screen.model_validate(config)
+        lab, same = _lab(job, payload["provenance"], behavior, arguments), True
+        screen(
+            lab, screened_kinds(arguments), {s["id"]: s["layer"] for s in payload["provenance"]["saes"]}, arguments.top
+        )
+    scale, deltas = max(abs(design["size"]), 1e-3), []
+    for row in payload["knockouts"]:
+        outcome = lab.baseline.clean if row["name"] == "clean" else lab.outcomes.get(row["name"])
+        before, after = np.mean(row["metric"]) / scale, outcome.score.mean() / scale if outcome else 0
+        name = row["name"][:300] + ("" if outcome else " (not chosen this time)")
+        deltas.append(
+            Delta(
+                name=name,
+                original=before,
+                reproduced=after,
+                delta=abs(after - before),
+                same_verdict=same and bool(outcome),
+            )
+        )
+    return deltas

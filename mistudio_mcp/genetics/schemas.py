@@ -1,0 +1,84 @@
+"""Arguments of the genetics tools."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mistudio_mcp.genetics.components import Kind
+from mistudio_mcp.schema import Arguments, Id, Name, Seed
+
+Ablation = Literal["mean", "resample", "zero"]
+Criterion = Literal[
+    "epistasis", "rescue", "knockout_order", "instrument_validity", "confounding_sensitivity", "allelic_series"
+]
+CODES: dict[Criterion, str] = {
+    "epistasis": "I6",
+    "rescue": "I7",
+    "knockout_order": "I8",
+    "instrument_validity": "I9",
+    "confounding_sensitivity": "I10",
+    "allelic_series": "E7",
+}
+Components = Annotated[list[Name | list[Name]], Field(min_length=1)]
+
+
+class OnBehavior(Arguments):
+    behavior_id: Id
+    """From define_behavior."""
+    ablation: Ablation = "mean"
+    """What replaces a component."""
+    seed: Seed = 0
+    """For all draws."""
+
+
+class Screen(OnBehavior):
+    kinds: Annotated[list[Kind], Field(min_length=1)] | None = None
+    """Default: features if `sae_ids` is given, else heads and MLPs."""
+    sae_ids: Annotated[list[Id], Field(min_length=1, max_length=32)] | None = None
+    """Default for features: all of the model's SAEs."""
+    top: int = Field(default=30, ge=1, le=100)
+    """How many to knock out and return."""
+
+
+class Measure(OnBehavior):
+    components: Components | None = None
+    """Such as "head:9.6", "mlp:3" or "feature:<sae_id>:12", with "@-1" for one position. An inner list is one group."""
+    circuit_id: Id | None = None
+    """Its members, in place of `components`."""
+
+    @model_validator(mode="after")
+    def _one_subject(self) -> Self:
+        if (self.components is None) == (self.circuit_id is None):
+            raise ValueError("give either `components` or `circuit_id`")
+        return self
+
+
+class MeasureOrder(Measure):
+    order_by: Literal["effect", "layer", "given"] = "effect"
+    """The predicted order."""
+
+
+class WithInstruments(Measure):
+    instruments: Components | None = None
+    """Components upstream of all members. Default: the best of a screen on other examples."""
+
+
+class MeasureInstruments(WithInstruments):
+    justification: str | None = Field(default=None, max_length=1000)
+    """Why they should act through the members alone."""
+    design: Literal["randomized", "observed"] = "randomized"
+    """Dose the instruments at random, or use their natural variation."""
+
+
+class MeasureSeries(Measure):
+    rank: int | None = Field(default=None, ge=1, lt=2**31)
+    """Singular vectors kept. Default: half."""
+
+
+class RunProtocol(WithInstruments):
+    skip: list[Name] | None = Field(default=None, max_length=12)
+    """Criteria to leave out, by name or code, such as "epistasis" or "I6"."""
+
+
+class Options(MeasureOrder, MeasureInstruments, MeasureSeries, RunProtocol):
+    """Any measure's arguments, with the defaults of the others."""

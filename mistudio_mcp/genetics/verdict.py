@@ -1,0 +1,75 @@
+"""What may be said of each finding, and of all six together."""
+
+from collections.abc import Mapping, Sequence
+
+from mistudio_mcp.genetics.results import AllelicSeries, ConfoundingSensitivity, Finding, InstrumentValidity, Verdict
+from mistudio_mcp.genetics.schemas import CODES, Criterion
+
+TITLES: dict[Criterion, str] = {
+    "epistasis": "Epistasis",
+    "rescue": "Rescue",
+    "knockout_order": "Knockout ordering",
+    "instrument_validity": "Instrument validity",
+    "confounding_sensitivity": "Confounding sensitivity",
+    "allelic_series": "Allelic series",
+}
+TRANSITIONS: dict[str, tuple[Criterion, ...]] = {
+    "suggestive -> mechanistically supported": ("rescue",),
+    "mechanistically supported -> triangulated": ("epistasis", "knockout_order", "allelic_series"),
+    "triangulated -> validated": ("instrument_validity", "confounding_sensitivity"),
+}
+_PATHWAY: tuple[Criterion, ...] = ("epistasis", "rescue", "knockout_order")
+_PASSED = {
+    "epistasis": "Components interact non-additively",
+    "rescue": "Deficit is reversible",
+    "knockout_order": "Knockouts follow the predicted order, as a purely additive set's would too",
+    "instrument_validity": "The instruments reach the behaviour through the members",
+}
+
+
+def language_of(name: Criterion, finding: Finding) -> str:
+    label = f"{TITLES[name]} ({CODES[name]})"
+    if finding.status == "not_testable":
+        return f"{label} not testable: {finding.reason}."
+    clauses = [f"{label} tested, not met"] if finding.status == "fail" else [_PASSED.get(name, "")]
+    if isinstance(finding, InstrumentValidity) and finding.status == "pass":
+        clauses.append(_of_estimates(finding))
+    if isinstance(finding, ConfoundingSensitivity) and (effect := finding.necessity):
+        clauses.append(f"E-value = {effect.e_value:.3g} ({effect.e_value_ci:.3g} at the confidence limit)")
+        if finding.status == "pass":
+            rise = " the rise that ablation brings" if effect.difference < 0 else " the effect"
+            clauses.append(f"a confounder of strength {effect.e_value_ci:.3g} is required to explain{rise} away")
+        elif effect.e_value_ci < 2:
+            clauses.append("the finding is sensitive to unmeasured confounding")
+    if isinstance(finding, AllelicSeries) and finding.status == "pass":
+        clauses.append(f"Effect is monotonic across {len(finding.series)} ablation types")
+    return "; ".join(filter(None, clauses)) + "."
+
+
+def _of_estimates(finding: InstrumentValidity) -> str:
+    if finding.estimates_agree is None:
+        return f"the IV estimate is {finding.iv_estimate:.3g}"
+    if finding.estimates_agree:
+        return "IV and OLS estimates agree, so there is no sign of unmeasured confounding on this pathway"
+    naive = f"the naive estimate of {finding.ols_estimate:.3g} looks confounded"
+    return f"{naive}; the IV estimate is {finding.iv_estimate:.3g}"
+
+
+def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion]) -> Verdict:
+    passed = {name for name, finding in findings.items() if finding.status == "pass"}
+    sentences = ["Circuit has genetic-pathway structure."] if passed.issuperset(_PATHWAY) else []
+    sentences += [
+        findings[name].language if name in findings else f"{TITLES[name]} ({code}) not tested: it was skipped."
+        for name, code in CODES.items()
+    ]
+    return Verdict(
+        criteria={name: finding.model_dump(mode="json") for name, finding in findings.items()},
+        skipped=list(skipped),
+        not_testable=[name for name, finding in findings.items() if finding.status == "not_testable"],
+        language=" ".join([*sentences, "This awards no tier and moves no rung."]),
+        strengthens=[
+            {"transition": transition, "criteria": [CODES[name] for name in names if name in passed]}
+            for transition, names in TRANSITIONS.items()
+            if passed.intersection(names)
+        ],
+    )

@@ -1,0 +1,32 @@
+"""The IOI prompts of the case study, and the heads that Wang et al. (arXiv 2211.00593) name."""
+
+import numpy as np
+
+NAMES = "Mary John Tom James Anna Paul Sarah David Laura Mark Kate Peter Alice Steve Emily Jack Susan Chris Amy Daniel"
+TEMPLATE = "When {} and {} went to the store, {} gave a drink to"
+
+
+def heads(names: str) -> list[str]:
+    return [f"head:{name}" for name in names.split()]
+
+
+EIGHT = heads("5.5 7.9 8.6 8.10 9.6 9.9 10.0 10.7")
+S_INHIBITION = heads("7.3 7.9 8.6 8.10")
+NAME_MOVERS = heads("9.6 9.9 10.0")
+PUBLISHED = [
+    *NAME_MOVERS,
+    *heads("9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9 10.7 11.10"),
+    *S_INHIBITION,
+    *heads("5.5 5.8 5.9 6.9 0.1 0.10 3.0 2.2 4.11"),
+]
+INDUCTION = heads("5.1 5.5 6.9 7.2 7.10")
+
+
+def examples(n: int = 48) -> list[dict[str, str]]:
+    """Both name orders. A counterfactual has three new names."""
+    rng, made = np.random.default_rng(0), {}
+    while len(made) < n:
+        a, b, *others = rng.choice(NAMES.split(), 5, replace=False).tolist()
+        prompt = TEMPLATE.format(*((a, b) if len(made) % 2 else (b, a)), b)
+        made[prompt] = {"prompt": prompt, "answer": a, "distractor": b, "counterfactual": TEMPLATE.format(*others)}
+    return list(made.values())
