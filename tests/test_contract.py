@@ -4,9 +4,11 @@ import json
 import re
 from pathlib import Path
 
+from mistudio_mcp.genetics.schemas import CODES
 from mistudio_mcp.server.howto import pages
 from mistudio_mcp.server.tools import TOOLS
 from tests.support.agent import RUNG_2, in_process, overclaims
+from tests.support.planted import WORDS
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,6 +43,16 @@ def tour(agent, files):
     agent.call("get_validation_manifest", manifest_id=agent.job("run_circuit_faithfulness", **circuit)["manifest_id"])
     agent.call("import_circuit_definition", source=agent.call("export_circuit_definition", **circuit)["path"])
     agent.call("create_circuit", name="Made", saes=request["layers"], members=[unit])
+    examples = [{"prompt": f"w0a {word}", "answer": word, "distractor": "w1b"} for word in WORDS[20:36]]
+    behavior = {
+        "behavior_id": agent.job("define_behavior", model_id=model_id, name="Echo", examples=examples)["behavior_id"]
+    }
+    agent.job("screen_components", **behavior)
+    for tool in ("run_genetics_protocol", *(f"measure_{name}" for name in CODES)):
+        agent.call(
+            "get_validation_manifest",
+            manifest_id=agent.job(tool, **behavior, components=["mlp:1", "mlp:2"])["manifest_id"],
+        )
     agent.call("delete_circuit", **circuit)
     for tool in (
         "list_circuits",

@@ -64,7 +64,9 @@ async def measure(home: Path) -> Json:
         group.start_soon(watch_memory, session, peaks)
         figures = await study(session)
         group.cancel_scope.cancel()
-    stages = {name: [round(s, 1), round(peaks.get(n, 0) / 1e9, 2)] for n, (name, s) in enumerate(session.seconds.items())}
+    stages = {
+        name: [round(s, 1), round(peaks.get(n, 0) / 1e9, 2)] for n, (name, s) in enumerate(session.seconds.items())
+    }
     return {"seconds_and_peak_gb": stages, "from_plain_hooks": difference_from_plain_hooks(home, figures), **figures}
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from mistudio_mcp.assets.schemas import SplitOn
 from mistudio_mcp.assets.segments import segment
-from mistudio_mcp.assets.tables import HEADER_SEARCH_ROWS, decode, folded, format_of, json_rows, read_table, reading
+from mistudio_mcp.assets.tables import HEADER_SEARCH_ROWS, MAX_FILE_BYTES, decode, folded, format_of, json_rows, read_table, reading
 from mistudio_mcp.errors import Refusal
 
 FORMATS = (".txt", ".md", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -39,7 +39,7 @@ class CorpusReader:
                 batches = file.iter_batches(1024, columns=[column])
                 yield from self.from_rows((row for batch in batches for row in batch.to_pylist()), str(path))
             return
-        text = decode(path)
+        text = decode(path, MAX_FILE_BYTES)
         if kind in (".txt", ".md"):
             documents, note = segment(text, self.split_on, markdown=kind == ".md")
             self.notes[note] = None

@@ -85,7 +85,7 @@ def _cells(body: str, delimiter: str, header: list[str], path: Path) -> list[lis
     return [(row + [""] * len(header))[: len(header)] for row in rows if row != header]
 
 
-def decode(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
+def decode(path: Path, most_bytes: int) -> str:
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:

@@ -5,6 +5,7 @@
 3. A pair counts if epsilon is over twice the larger single effect and 5% of the behaviour, and its index is not 0.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -42,7 +43,7 @@ def measure_epistasis(lab: Lab, members: Sequence[Component]) -> Epistasis:
     matrix = np.diag([effect[i,].mean() for i in range(k)])
     for (i, j), values in epsilons.items():
         matrix[i, j] = matrix[j, i] = values.mean()
-    matrix[np.abs(matrix) < ROUNDING * lab.size / 10] = 0
+    matrix = matrix.round(-math.floor(math.log10(ROUNDING * lab.size))) + 0.0  # Adding 0 turns -0 into 0.
 
     floor, singles = NEGLIGIBLE * lab.size, np.abs(np.diag(matrix))
     exceeding = {(i, j) for i, j in all_pairs if abs(matrix[i, j]) > 2 * max(singles[i], singles[j])}

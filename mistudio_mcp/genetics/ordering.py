@@ -64,5 +64,5 @@ def measure_order(lab: Lab, members: Sequence[Component], order_by: str) -> Knoc
     if violations:
         result.reason += f"; the curve falls at {', '.join(dip.at for dip in violations[:5])}"
     if (share := cumulative[-1].mean() / lab.size) < MAJOR:
-        result.status, result.reason = "not_testable", f"all together cost {share:.0%} of the behaviour, under 10%"
+        result.status, result.reason = "not_testable", f"all together cost {share:z.0%} of the behaviour, under 10%"
     return result

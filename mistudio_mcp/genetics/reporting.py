@@ -1,6 +1,6 @@
 """Storing what a lab has measured as a manifest, and fitting it into a reply."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
 
@@ -20,11 +20,11 @@ from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, leading, rounded
 from mistudio_mcp.store.records import ManifestRecord, new_id
 
-REPLY_CHARACTERS = 14_500
+REPLY_CHARACTERS = 15_000
 LEGEND_CHARACTERS = 3500
 SUMMARY_CHARACTERS = 5000
 SECTIONS = ("matrix", "pairs", "hubs", "modules", "rescues", "curve", "series", "components")
-LEAST_SHOWN = 5
+LEAST_SHOWN = (5, 2, 0)
 
 
 def report(
@@ -74,23 +74,25 @@ def _parts(body: Json) -> list[Json]:
 
 
 def _fitted(body: Json, characters: int) -> tuple[Json, list[str]]:
-    """Shortens the longest list until it fits. The matrix is whole or absent, and goes only when it is large."""
+    """Shortens the longest list until it fits. The matrix is whole or absent, and goes only if it is most of that."""
     body, shortened = deepcopy(body), dict[str, None]()
+    for part in _parts(body):
+        if len(to_json(body)) > characters and len(to_json(part.get("matrix"))) > characters // 2:
+            part["matrix"] = shortened["matrix"] = None
 
-    def options(least: int) -> Iterator[tuple[int, Json, str]]:
-        for part in _parts(body):
-            for name, rows in part.items():
-                if (
-                    isinstance(rows, list)
-                    and len(rows) > least
-                    and (isinstance(rows[0], dict | str) or name == "matrix")
-                ):
-                    yield len(to_json(rows)) // (4 if name == "matrix" else 1), part, name
+    def longest(least: int) -> tuple[Json, str] | None:
+        lists = (
+            (part, name)
+            for part in _parts(body)
+            for name, rows in part.items()
+            if isinstance(rows, list) and len(rows) > least and isinstance(rows[0], dict)
+        )
+        return max(lists, key=lambda found: len(to_json(found[0][found[1]])), default=None)
 
-    for least in (LEAST_SHOWN, 0):
-        while len(to_json(body)) > characters and (longest := max(options(least), key=lambda o: o[0], default=None)):
-            _, part, name = longest
-            part[name] = None if name == "matrix" else part[name][: max(least, len(part[name]) * 3 // 4)]
+    for least in LEAST_SHOWN:
+        while len(to_json(body)) > characters and (found := longest(least)):
+            part, name = found
+            part[name] = part[name][: max(least, len(part[name]) * 3 // 4)]
             shortened[name if name in SECTIONS else "findings"] = None
     return body, list(shortened)
 

@@ -58,7 +58,7 @@ def measure_rescue(lab: Lab, members: Sequence[Component]) -> Rescue:
     reports = [_report(lab, e) for e in [*deciding, *others[deciding[0].design == "counterfactual" :]]]
     worst, control = reports[0], max(report.control or 0 for report in reports[: len(deciding)])
     subject = f"restoring the members downstream of {worst.component}" if worst.design == "bypass" else "restoring all"
-    reason = f"{subject} recovers {worst.recovery:.2f}"
+    reason = f"{subject} recovers {worst.recovery:z.2f}"
     if len(deciding) > 1:
         reason += f", the least of {len(deciding)} such rescues"
     if worst.recovery >= RECOVERY and control >= RECOVERY:

@@ -12,6 +12,7 @@ is not wired to it. Every direction also rides the skip connection. A feature ha
 """
 
 import json
+from functools import cache
 
 import numpy as np
 import torch
@@ -42,14 +43,15 @@ WORDS = [f"w{feature}{size}" for feature in SPOKEN for size in MAGNITUDES]
 VOCABULARY = ["<bos>", "<unk>", "<sep>", "HUGE", *WORDS]
 
 
-def save_tokenizer(folder):
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(VOCABULARY)}, unk_token="<unk>"))
+def save_tokenizer(folder, vocabulary=VOCABULARY):
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(vocabulary)}, unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<bos>", eos_token="<sep>", unk_token="<unk>"
     ).save_pretrained(folder)
 
 
+@cache
 def directions():
     """Orthonormal, and orthogonal to the all-ones vector, which layer norm removes."""
     noise = torch.randn(D_MODEL, D_MODEL - 1, generator=torch.Generator().manual_seed(0))

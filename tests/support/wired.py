@@ -1,0 +1,95 @@
+"""Models wired like a diagram, for questions about behaviour.
+
+Each example is one word, whose embedding holds that example's inputs on named orthogonal directions. Each block is
+a list of neurons `(reads, writes)`, which write relu(weighted sum of the reads). The logit of `yes` over `no` is the
+direction `out`. An SAE's feature i is the direction NAMES[i].
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config
+
+from tests.support import planted
+
+N = 40
+NAMES = ["out", "one", "s", "u", "z", "w", *"abcdefghij"]
+
+
+def uniform(seed, low=0.5, high=1.5):
+    return np.random.default_rng(seed).uniform(low, high, N)
+
+
+def vector(weights):
+    return sum(
+        (weight * planted.directions()[NAMES.index(name)] for name, weight in weights.items()),
+        torch.zeros(planted.D_MODEL),
+    )
+
+
+def wire(source, target, gain=1.0):
+    return {source: 1}, {target: gain}
+
+
+@torch.no_grad()
+def save_wired(folder, blocks, inputs, donors=None):
+    words = ["<bos>", "<unk>", "<sep>", "yes", "no", *(f"{kind}{n}" for kind in "xc" for n in range(N))]
+    config = GPT2Config(
+        vocab_size=len(words),
+        n_positions=8,
+        n_embd=planted.D_MODEL,
+        n_layer=len(blocks),
+        n_head=2,
+        n_inner=8,
+        activation_function="relu",
+        layer_norm_epsilon=1e8,
+        tie_word_embeddings=False,
+        bos_token_id=0,
+        eos_token_id=2,
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.fill_(1e4 if "ln_" in name and name.endswith("weight") else 0)
+    for first, values in ((5, inputs), (5 + N, donors or {})):
+        model.transformer.wte.weight[first : first + N] = vector({"one": 1})
+        for name, column in values.items():
+            model.transformer.wte.weight[first : first + N] += torch.tensor(column)[:, None] * vector({name: 1})
+    for block, neurons in zip(model.transformer.h, blocks, strict=True):
+        for number, (reads, writes) in enumerate(neurons):
+            block.mlp.c_fc.weight[:, number], block.mlp.c_proj.weight[number] = vector(reads), vector(writes)
+    model.lm_head.weight[3] = vector({"out": 1})
+    model.save_pretrained(folder)
+    planted.save_tokenizer(folder, words)
+    return folder
+
+
+def examples(n=N):
+    return [{"prompt": f"x{i}", "answer": "yes", "distractor": "no", "counterfactual": f"c{i}"} for i in range(n)]
+
+
+def study(agent, folder, blocks, inputs=None, donors=None, sae_layers=(), n=N):
+    """Registers a wired model and its behaviour."""
+    model = save_wired(folder / "model", blocks, inputs or {"s": uniform(0)}, donors)
+    model_id = agent.job("register_model", source=str(model))["model_id"]
+    behavior = agent.job("define_behavior", model_id=model_id, name="Wired", examples=examples(n))
+    saes = {
+        layer: agent.job(
+            "register_sae", model_id=model_id, source=str(planted.save_planted_sae(folder / f"sae{layer}", layer))
+        )["sae_id"]
+        for layer in sae_layers
+    }
+
+    def measure(tool, components=None, **options):
+        return agent.job(tool, behavior_id=behavior["behavior_id"], components=components, **options)
+
+    def feature(layer, name):
+        return f"feature:{saes[layer]}:{NAMES.index(name)}"
+
+    return SimpleNamespace(
+        model_id=model_id, behavior=behavior, id=behavior["behavior_id"], saes=saes, measure=measure, feature=feature
+    )
+
+
+def mlps(*layers):
+    return [f"mlp:{layer}" for layer in layers]
