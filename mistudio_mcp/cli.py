@@ -100,6 +100,7 @@ def demo(
         list[str] | None,
         typer.Option(help="A folder, or RELEASE:NAME or REPO:NAME. Give two or more. Default: train them."),
     ] = None,
+    theme: Annotated[str, typer.Option(help="With --steering: a word of the corpus to steer towards.")] = "exception",
     home: Home = None,
     device: Device = None,
 ) -> None:
@@ -110,4 +111,11 @@ def demo(
         if genetics and steering:
             raise Refusal("Give --genetics or --steering, one at a time.")
         settings = Settings(**context.obj | _given(home=home, device=device))
-        run_demo(settings, "genetics" if genetics else "steering" if steering else "circuits", model, corpus, sae or [])
+        run_demo(
+            settings,
+            "genetics" if genetics else "steering" if steering else "circuits",
+            model,
+            corpus,
+            sae or [],
+            theme,
+        )

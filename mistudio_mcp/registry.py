@@ -9,8 +9,11 @@ from pydantic import BaseModel
 
 from mistudio_mcp.genetics.schemas import CODES
 from mistudio_mcp.jobs.executor import Executor
-from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.jobs.tasks import Task
+from mistudio_mcp.steering.request import allowed_endpoint
+from mistudio_mcp.steering.schemas import ReproduceCalibration
+from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation import reproduction
 from mistudio_mcp.validation.schemas import Reproduce, Reproduction
 
@@ -36,6 +39,9 @@ JOBS = {
         "validation.faithfulness_request:admit", "validation.faithfulness:run_faithfulness"
     ),
     "reproduce_validation": JobKind("validation.reproduction:admit", "registry:reproduce"),
+    "record_steering_samples": JobKind("steering.request:admit_recording", "steering.recorder:record"),
+    "calibrate_circuit_strength": JobKind("steering.request:admit_calibration", "steering.calibration:calibrate"),
+    "reproduce_calibration": JobKind("registry:admit_recalibration", "registry:reproduce_calibration"),
     "define_behavior": JobKind("assets.behaviors:admit", "assets.behavior_baseline:define"),
     "screen_components": JobKind("genetics.request:admit_screen", "genetics.run:screen_components"),
     **{f"measure_{name}": JobKind("genetics.request:admit", f"genetics.run:measure_{name}") for name in CODES},
@@ -46,8 +52,11 @@ JOBS = {
 RERUNS = {
     "edge_validation": "validation.edges:rerun",
     "faithfulness": "validation.faithfulness:rerun",
+    "steering_samples": "steering.recorder:rerun",
+    "calibration": "steering.calibration:rerun",
     **dict.fromkeys(["screen", *CODES, "genetics_protocol"], "genetics.run:rerun"),
 }
+DIAL_TOLERANCE = 0.05
 
 
 def _function(name: str) -> Any:
@@ -62,3 +71,14 @@ def submit(executor: Executor, tool: str, arguments: BaseModel) -> Task:
 
 def reproduce(job: Job, arguments: Reproduce) -> Reproduction:
     return reproduction.reproduce(job, arguments, lambda kind: _function(RERUNS[kind]))
+
+
+def admit_recalibration(workspace: Workspace, arguments: ReproduceCalibration) -> Admission:
+    admission = reproduction.admit(workspace, Reproduce(manifest_id=arguments.manifest_id), of_calibration=True)
+    if endpoint := reproduction.original_of(workspace, arguments.manifest_id).summary["judge"]["endpoint"]:
+        allowed_endpoint(workspace, endpoint)
+    return admission
+
+
+def reproduce_calibration(job: Job, arguments: ReproduceCalibration) -> Reproduction:
+    return reproduce(job, Reproduce(manifest_id=arguments.manifest_id, tolerance=DIAL_TOLERANCE))

@@ -4,16 +4,53 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
-from pydantic import Field, SecretStr, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 Category = Literal["core", "circuits", "genetics"]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="MISTUDIO_", env_ignore_empty=True)
+def plain_endpoint(url: str) -> str:
+    """The form in which endpoints are compared and recorded. The error does not repeat the URL."""
+    parts = urlsplit(url.strip())
+    if (
+        parts.scheme not in ("http", "https")
+        or not parts.hostname
+        or "@" in parts.netloc
+        or parts.query
+        or parts.fragment
+    ):
+        raise ValueError(
+            "must be an http or https URL without a user, password or query, such as http://localhost:8080/v1"
+        )
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"
+
+
+def _split_names(value: object) -> object:
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+
+
+Endpoint = Annotated[str, AfterValidator(plain_endpoint)]
+Names = BeforeValidator(_split_names)
+
+
+class JudgeSettings(BaseModel):
+    judge_endpoint: Endpoint | None = None
+    """Without one, calibration loads a local judge."""
+    judge_model: str | None = None
+    judge_api_key: SecretStr | None = None
+    """Sent to `judge_endpoint` and nowhere else."""
+    judge_allow: Annotated[list[Endpoint], NoDecode, Names] = []
+    """Other endpoints that a call may name."""
+    judge_timeout: float = Field(default=30, gt=0)
+    """Seconds for each of a request's three tries."""
+
+
+class Settings(JudgeSettings, BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MISTUDIO_", env_ignore_empty=True, hide_input_in_errors=True)
 
     home: Path = Field(default_factory=lambda: user_data_path("mistudio-mcp", appauthor=False))
     """Holds the catalog and the stores."""
@@ -23,11 +60,11 @@ class Settings(BaseSettings):
     """For models and SAEs that stay loaded between jobs. Default: half of a CUDA card, or a quarter of the RAM."""
     allow_dirs: Annotated[list[Path] | None, NoDecode] = None
     """Folders that tools may read, beside the home's inbox."""
-    allow_hosts: Annotated[list[str], NoDecode] = []
+    allow_hosts: Annotated[list[str], NoDecode, Names] = []
     """Host names by which HTTP clients reach the server, beside loopback and the bound address."""
     token: SecretStr | None = None
     """The bearer token for HTTP."""
-    categories: Annotated[set[Category], NoDecode] = {"circuits", "genetics"}
+    categories: Annotated[set[Category], NoDecode, Names] = {"circuits", "genetics"}
     """The groups of tools to list, beside `core`."""
 
     @field_validator("home")
@@ -39,11 +76,6 @@ class Settings(BaseSettings):
     @classmethod
     def _split_folders(cls, value: object) -> object:
         return [part for part in value.split(os.pathsep) if part] if isinstance(value, str) else value
-
-    @field_validator("allow_hosts", "categories", mode="before")
-    @classmethod
-    def _split_names(cls, value: object) -> object:
-        return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
 
     def readable_folders(self, transport: Literal["stdio", "http"]) -> list[Path]:
         """The folders that tools may read, in the order in which relative paths are looked up."""

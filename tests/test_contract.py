@@ -53,6 +53,12 @@ def tour(agent, files):
             "get_validation_manifest",
             manifest_id=agent.job(tool, **behavior, components=["mlp:1", "mlp:2"])["manifest_id"],
         )
+    agent.job(
+        "record_steering_samples", artifact={"kind": "circuit", **circuit}, dials=[1], prompts=["w0a"], max_tokens=2
+    )
+    agent.call("get_steering_samples", **circuit)
+    calibration = agent.job("calibrate_circuit_strength", **circuit, judge_model=str(files.model))
+    agent.job("reproduce_calibration", manifest_id=calibration["manifest_id"])
     agent.call("delete_circuit", **circuit)
     for tool in (
         "list_circuits",

@@ -11,7 +11,16 @@ import pyarrow.parquet as pq
 
 from mistudio_mcp.assets.schemas import SplitOn
 from mistudio_mcp.assets.segments import segment
-from mistudio_mcp.assets.tables import HEADER_SEARCH_ROWS, MAX_FILE_BYTES, decode, folded, format_of, json_rows, read_table, reading
+from mistudio_mcp.assets.tables import (
+    HEADER_SEARCH_ROWS,
+    MAX_FILE_BYTES,
+    decode,
+    folded,
+    format_of,
+    json_rows,
+    read_table,
+    reading,
+)
 from mistudio_mcp.errors import Refusal
 
 FORMATS = (".txt", ".md", ".jsonl", ".json", ".csv", ".tsv", ".parquet")

@@ -38,13 +38,7 @@ def admit(workspace: Workspace, arguments: RegisterModel) -> Admission:
 
 
 def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
-    folder = job.workspace.locate(arguments.source)
-    if folder is None:
-        job.progress(0.05, "Downloading.")
-        folder = _download(arguments.source, arguments.revision)
-        source, revision, paths = arguments.source, folder.name, _files(folder)
-    else:
-        source, revision, paths = str(folder), None, _readable_files(job.workspace, folder)
+    folder, revision, paths = fetch_model(job, arguments.source, arguments.revision)
     job.progress(0.5, "Fingerprinting.")
     files = stamp(paths)
     fingerprint = _fingerprint(folder, files)
@@ -53,7 +47,7 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
     record = ModelRecord(
         id=new_id("model"),
         arguments=recorded(arguments),
-        source=source,
+        source=arguments.source if revision else str(folder),
         revision=revision,
         weights_folder=str(folder),
         files=files,
@@ -80,6 +74,15 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         next=f"{call('list_assets', kind='published_sae', model_id=record.id)} shows SAEs for register_sae. "
         "If there are none, call register_dataset and train_sae.",
     )
+
+
+def fetch_model(job: Job, source: str, revision: str | None) -> tuple[Path, str | None, list[Path]]:
+    """Its folder, its hub commit if it has one, and its files."""
+    if folder := job.workspace.locate(source):
+        return folder, None, _readable_files(job.workspace, folder)
+    job.progress(0.05, "Downloading.")
+    folder = _download(source, revision)
+    return folder, folder.name, _files(folder)
 
 
 def load_model(job: Job, record: ModelRecord) -> "LanguageModel":

@@ -11,7 +11,7 @@ from mistudio_mcp.assets.models import load_model
 from mistudio_mcp.assets.saes import load_sae
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, Model, Number, call, recorded
+from mistudio_mcp.schema import Json, Model, Number, abridged, call, recorded
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.manifests import write_manifest
 from mistudio_mcp.store.records import ManifestRecord, ModelRecord, SaeRecord
@@ -87,7 +87,7 @@ def keep_manifest(
     payload = {"config": arguments.model_dump(mode="json"), "provenance": provenance, **sections}
     record = ManifestRecord(
         id=manifest_id,
-        arguments=recorded(arguments),
+        arguments=abridged(recorded(arguments)),
         manifest_kind=kind,
         sha256=write_manifest(job.staging(manifest_id), manifest_id, kind, payload),
         fingerprints=[asset["fingerprint"] for asset in [provenance["model"], *provenance["saes"]]],

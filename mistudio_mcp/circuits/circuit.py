@@ -192,6 +192,24 @@ class Circuit:
         return {**latest.summary, "manifest_id": latest.id, "created_at": latest.created_at, "runs": len(runs)}
 
     @property
+    def band(self) -> tuple[float, float] | None:
+        calibration = self.definition.calibration
+        return (calibration.onset, calibration.cliff) if calibration else None
+
+    @property
+    def band_is_measured(self) -> bool:
+        """An imported one is only a claim."""
+        calibration = self.definition.calibration
+        return calibration is not None and calibration.manifest_ref in self.record.calibration_manifests
+
+    @property
+    def calibration_status(self) -> str | None:
+        """Of the latest calibration. One that found no band leaves an earlier band in place."""
+        if attempts := self.record.calibration_manifests:
+            return str(self.workspace.catalog.get(ManifestRecord, attempts[-1]).summary["calibration_status"])
+        return "claimed" if self.band else None
+
+    @property
     def obstacle(self) -> str | None:
         """Why the model cannot be run on it, and the remedy."""
         if unbound := [layer for layer in self.definition.features_by_layer() if layer not in self.saes]:

@@ -142,6 +142,11 @@ class Budget(Part):
     intensity: Intensity = 1.0
     intensity_range: IntensityRange = Field(default_factory=lambda: [0.0, 2.0])
 
+    def set_dial(self, intensity: float = 1.0, lowest: float = 0.0, highest: float = 2.0) -> None:
+        budgets: list[Budget | ProfileBudget] = [self, *self.layers.values()]
+        for budget in budgets:
+            budget.intensity, budget.intensity_range = intensity, [lowest, highest]
+
 
 class Faithfulness(Part):
     necessity: float | None = None

@@ -84,9 +84,11 @@ def _retire(before: CircuitDefinition, new: CircuitDefinition, record: CircuitRe
         record.structure_revision += 1
         record.faithfulness_manifests, record.genetics_manifests = [], []
         new.faithfulness = None
-    if new.calibration and (restructured or _strengths(new) != _strengths(before)):
-        retired.append("calibration")
-        new.calibration = None
+    if restructured or _strengths(new) != _strengths(before):
+        retired += ["calibration"] if new.calibration or record.calibration_manifests else []
+        if (band := new.calibration) and new.budget and new.budget.intensity_range == [band.onset, band.cliff]:
+            new.budget.set_dial()  # The clamp would vouch for other strengths.
+        new.calibration, record.calibration_manifests = None, []
     return [f"This edit retired the {result} result." for result in retired]
 
 

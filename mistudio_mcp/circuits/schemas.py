@@ -254,7 +254,7 @@ class CircuitResult(Result, CircuitSummary):
     calibration: Json | None
     """The usable steering band."""
     calibration_status: str | None
-    """`claimed` for a band that came with an imported document."""
+    """Of the latest calibration, or `claimed` for a band that came with an imported document."""
     genetics: Json | None
     """The latest genetics verdict."""
     arguments: Json

@@ -91,7 +91,7 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         faithfulness=circuit.faithfulness,
         claimed_faithfulness=document["faithfulness"],
         calibration=_without_long_probes(document["calibration"]),
-        calibration_status="claimed" if definition.calibration else None,
+        calibration_status=circuit.calibration_status,
         genetics=circuit.genetics,
         arguments=record.arguments,
         notes=list(notes),

@@ -8,7 +8,7 @@ from typing import Literal
 import anyio
 from rich.console import Console
 
-from mistudio_mcp.demo import genetics, report
+from mistudio_mcp.demo import genetics, report, steering
 from mistudio_mcp.demo.client import Session, connect
 from mistudio_mcp.demo.corpus import python_reference
 from mistudio_mcp.demo.tracing import upstream_of_best_target
@@ -28,6 +28,7 @@ def run_demo(
     model: str | None,
     corpus: str | None,
     saes: Sequence[str],
+    theme: str,
 ) -> None:
     if topic == "circuits" and len(saes) == 1:
         raise Refusal("Edges join two layers: give --sae twice or more, or leave it out to train SAEs.")
@@ -41,6 +42,8 @@ def run_demo(
         async with connect(settings, readable_folders([model or "", corpus or "", *saes]), console) as session:
             if topic == "genetics":
                 await genetics.genetics_demo(session, _source(model or genetics.MODEL))
+            elif topic == "steering":
+                await _steer(session, model or steering.MODEL, corpus, saes, theme)
             else:
                 await _loop(session, model or MODEL, corpus, saes)
 
@@ -59,7 +62,9 @@ def _source(name: str) -> str:
     return os.path.realpath(name) if Path(name).exists() else name
 
 
-async def register_assets(session: Session, model_source: str, corpus: str | None, sae_sources: Sequence[str]) -> Json:
+async def register_assets(
+    session: Session, model_source: str, corpus: str | None, sae_sources: Sequence[str], for_steering: bool = False
+) -> Json:
     """Returns the arguments of a capture."""
     model = await session.job("Load the model", "register_model", source=_source(model_source))
     text: Json = {"source": _source(corpus)} if corpus else {"texts": python_reference()}
@@ -83,13 +88,21 @@ async def register_assets(session: Session, model_source: str, corpus: str | Non
             "train_sae",
             model_id=model["model_id"],
             dataset_id=dataset["dataset_id"],
-            layers=list(range(lower, min(lower + 3, model["n_layers"]))),
+            layers=[model["n_layers"] // 2] if for_steering else list(range(lower, min(lower + 3, model["n_layers"]))),
             n_features=2 * model["d_model"],
             k=min(16, model["d_model"]),
             max_tokens=TRAINING_TOKENS,
         )
         saes = trained["saes"]
     return {"dataset_id": dataset["dataset_id"], "layers": [{"sae_id": sae["sae_id"]} for sae in saes]}
+
+
+async def _steer(session: Session, model: str, corpus: str | None, saes: Sequence[str], theme: str) -> None:
+    request = await register_assets(session, model, corpus, saes, for_steering=True)
+    capture = await session.job(
+        "Capture", "start_circuit_capture", **request, sample_cap=steering.DOCUMENTS, confirm=True
+    )
+    await steering.steering_demo(session, capture, theme)
 
 
 async def _loop(session: Session, model: str, corpus: str | None, saes: Sequence[str]) -> None:

@@ -10,22 +10,26 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mistudio_mcp.engine.model import Hooks
 from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.engine.sae import SaeAdapter
 
 CACHED_PER_COMPUTED = 8
 """Decoding computes one token a row at a time, so a batch can hold this many times more tokens than a pass."""
 
 
 class Steerer:
-    """Adds dial times each layer's vector to that block's output, at every position but a leading BOS."""
+    """Adds dial times each layer's vector to that block's output, at every position but a leading BOS.
+    The vectors are in their SAEs' own units."""
 
-    def __init__(self, runner: Runner, vectors: Mapping[int, Tensor], bos_ids: Sequence[int]) -> None:
+    def __init__(
+        self, runner: Runner, vectors: Mapping[int, tuple[SaeAdapter, Tensor]], bos_ids: Sequence[int]
+    ) -> None:
         self._runner, self._model, self._vectors, self._bos_ids = runner, runner.model, vectors, bos_ids
 
     def _hooks(self, doses: Tensor) -> Hooks:
-        def add(vector: Tensor, residual: Tensor) -> Tensor:
-            return residual + doses[..., None] * vector
+        def add(sae: SaeAdapter, vector: Tensor, residual: Tensor) -> Tensor:
+            return residual + (doses * sae.scale(residual))[..., None] * vector
 
-        return {(layer, "output"): partial(add, vector) for layer, vector in self._vectors.items()}
+        return {(layer, "output"): partial(add, *pair) for layer, pair in self._vectors.items()}
 
     def _padded(self, rows: Sequence[tuple[list[int], float]], side: str) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, mask and doses."""

@@ -1,13 +1,30 @@
 """Loading a Hugging Face folder, without remote code or arbitrary pickles."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.activations import NewGELUActivation
 
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.evidence import describe_failure
+
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, KeyError, NotImplementedError, SafetensorError) as error:
+        raise Refusal(
+            f"{folder} does not hold a supported decoder-only model that loads without "
+            f"remote code: {describe_failure(error)}"
+        ) from error
 
 
 def weight_bytes(folder: Path, dtype: torch.dtype) -> int:
@@ -17,8 +34,10 @@ def weight_bytes(folder: Path, dtype: torch.dtype) -> int:
     return int(outline.num_parameters()) * dtype.itemsize
 
 
-def load_weights(folder: Path, dtype: torch.dtype, device_map: Any) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+def load_weights(folder: Path, dtype: torch.dtype, device_map: Any, any_kind: bool = False) -> Any:
+    """A decoder-only model, or with `any_kind` also an encoder-decoder."""
+    is_seq2seq = any_kind and AutoConfig.from_pretrained(folder, **_LOCAL).is_encoder_decoder
+    loaded: Any = (AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM).from_pretrained(
         folder, dtype=dtype, device_map=device_map, weights_only=True, output_loading_info=True, **_LOCAL
     )
     model, loading = loaded

@@ -1,24 +1,22 @@
 """A language model behind transformer-lens, reduced to one operation: run a range of blocks."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import linear
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.generalized_components import NormalizationBridge, RMSNormalizationBridge
 from transformers import DynamicCache
 
-from mistudio_mcp.engine.loading import load_tokenizer, load_weights
+from mistudio_mcp.engine.loading import load_tokenizer, load_weights, loading
 from mistudio_mcp.engine.products import fast_products
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import describe_failure
 
 Hook = Callable[[Tensor], Tensor | None]
 """Sees an activation, [rows, tokens, width], and may return a replacement. It must not edit in place."""
@@ -31,17 +29,6 @@ Cells = tuple[Tensor, Tensor]
 
 class _LastBlockDone(Exception):
     pass
-
-
-@contextmanager
-def loading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, KeyError, NotImplementedError, SafetensorError) as error:
-        raise Refusal(
-            f"{folder} does not hold a decoder-only model that transformer-lens can load without "
-            f"remote code: {describe_failure(error)}"
-        ) from error
 
 
 class LanguageModel:

@@ -15,9 +15,11 @@ from mistudio_mcp.engine.devices import (
     spread_over_cards,
     total_memory,
 )
-from mistudio_mcp.engine.loading import weight_bytes
-from mistudio_mcp.engine.model import LanguageModel, loading
+from mistudio_mcp.engine.instructed import InstructionModel
+from mistudio_mcp.engine.loading import loading, weight_bytes
+from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.store.files import signature
 
 BUDGET_SHARE = {"cuda": 0.5}
 SHARED_MEMORY_BUDGET_SHARE = 0.25
@@ -55,6 +57,14 @@ class Residents:
 
         files = folder.glob("*.safetensors")
         return self._resident((fingerprint, centered), lambda: sum(path.stat().st_size for path in files), load)
+
+    def instruction_model(self, folder: Path, files: list[Path]) -> InstructionModel:
+        def load(needed: int) -> InstructionModel:
+            require_memory(self.device, needed, "The judge", "Use a smaller judge_model, or an endpoint.")
+            return InstructionModel(folder, self.device)
+
+        key = tuple((path, signature(path)) for path in files)
+        return self._resident(key, lambda: sum(path.stat().st_size for path in files), load)
 
     def _resident(self, key: object, size: Callable[[], int], load: Callable[[int], T]) -> T:
         if key not in self._loaded:

@@ -1,10 +1,11 @@
-"""A home with its catalog, and the folders outside it that may be read."""
+"""A home with its catalog, and the folders and judges outside it that may be used."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.settings import JudgeSettings
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.records import Record
 
@@ -12,7 +13,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Workspace:
-    def __init__(self, home: Path, readable: Sequence[Path] = ()) -> None:
+    def __init__(self, home: Path, readable: Sequence[Path] = (), judges: JudgeSettings | None = None) -> None:
+        self.judges = judges or JudgeSettings()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.home = home.resolve()
         self.locks = self.home / "locks"

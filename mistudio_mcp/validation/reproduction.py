@@ -17,17 +17,22 @@ TOLERANCE = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}
 Rerun = Callable[[Job, Json], list[Delta]]
 
 
-def _original(workspace: Workspace, manifest_id: str) -> ManifestRecord:
+def original_of(workspace: Workspace, manifest_id: str) -> ManifestRecord:
     record = workspace.catalog.get(ManifestRecord, manifest_id)
-    return _original(workspace, record.summary["original_manifest_id"]) if record.manifest_kind == KIND else record
+    return original_of(workspace, record.summary["original_manifest_id"]) if record.manifest_kind == KIND else record
 
 
 def _nothing_to_compare(record: ManifestRecord) -> Refusal:
     return Refusal(f"Manifest {record.id} holds no measurement, as nothing in it was testable. Test other edges.")
 
 
-def admit(workspace: Workspace, arguments: Reproduce) -> Admission:
-    record = _original(workspace, arguments.manifest_id)
+def admit(workspace: Workspace, arguments: Reproduce, of_calibration: bool = False) -> Admission:
+    record = original_of(workspace, arguments.manifest_id)
+    if (record.manifest_kind == "calibration") != of_calibration:
+        tool = "reproduce_validation" if of_calibration else "reproduce_calibration"
+        raise Refusal(
+            f"Manifest {record.id} is of kind {record.manifest_kind}. Call {call(tool, manifest_id=record.id)}."
+        )
     if record.summary.get("n_tested") == 0:
         raise _nothing_to_compare(record)
     model, saes = find_assets(workspace.catalog, read_payload(workspace, record)["provenance"])
@@ -35,7 +40,7 @@ def admit(workspace: Workspace, arguments: Reproduce) -> Admission:
 
 
 def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun]) -> Reproduction:
-    original = _original(job.workspace, arguments.manifest_id)
+    original = original_of(job.workspace, arguments.manifest_id)
     payload = read_payload(job.workspace, original)
     deltas = rerun_for(original.manifest_kind)(job, payload)
     if not deltas:

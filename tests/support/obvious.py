@@ -27,7 +27,7 @@ class PlainModel:
             return residual[None] if torch.is_tensor(output) else (residual[None], *output[1:])
 
         handles = [block.register_forward_hook(hook) for block in self.blocks]
-        self.model(torch.tensor([list(tokens)]))
+        self.logits = self.model(torch.tensor([list(tokens)])).logits[0]
         for handle in handles:
             handle.remove()
         return seen

@@ -222,7 +222,8 @@ class Scene:
             facts.append(
                 (
                     "Calibration",
-                    f"{CLAIMED}: onset {band.onset:g}, sweet spot {band.sweet_spot:g}, cliff {band.cliff:g}",
+                    f"{band.manifest_ref if circuit.band_is_measured else CLAIMED}: "
+                    f"onset {band.onset:g}, sweet spot {band.sweet_spot:g}, cliff {band.cliff:g}",
                 )
             )
         if warning := language_warning(f"{definition.name} {definition.narrative or ''}", circuit.rung):

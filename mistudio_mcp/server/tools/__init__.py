@@ -9,10 +9,11 @@ from mistudio_mcp.server.tools import (
     genetics,
     guide,
     sharing,
+    steering,
     tasks,
     validation,
 )
 
-_TOPICS = (guide, assets, capture, features, discovery, validation, circuits, sharing, genetics, tasks)
+_TOPICS = (guide, assets, capture, features, discovery, validation, circuits, steering, sharing, genetics, tasks)
 
 TOOLS = [tool for topic in _TOPICS for tool in topic.TOOLS]

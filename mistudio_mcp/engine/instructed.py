@@ -1,0 +1,52 @@
+"""An instruction model that is only asked questions. It may be an encoder-decoder, and takes no hooks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from mistudio_mcp.engine.chat import chat_tokens, plain_tokens
+from mistudio_mcp.engine.loading import load_tokenizer, load_weights, loading
+from mistudio_mcp.engine.products import fast_products
+
+
+class InstructionModel:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self._device = device
+        with loading(folder):
+            self._network = load_weights(folder, torch.float32, device, any_kind=True)
+            self._tokenizer = load_tokenizer(folder)
+        self._is_seq2seq = bool(self._network.config.is_encoder_decoder)
+
+    def _tokens(self, prompt: str) -> Tensor:
+        ids: Any = (
+            chat_tokens(self._tokenizer, prompt)
+            or self._tokenizer(prompt, split_special_tokens=True, verbose=False)["input_ids"]
+        )
+        return torch.tensor([ids], device=self._device)
+
+    @torch.no_grad()
+    def likeliest(self, prompt: str, replies: Sequence[str]) -> int | None:
+        """Which reply it would begin, or None if their first tokens don't tell them apart."""
+        tokens = self._tokens(prompt)
+        start = (
+            {"decoder_input_ids": tokens.new_tensor([[self._network.config.decoder_start_token_id]])}
+            if self._is_seq2seq
+            else {}
+        )
+        with fast_products(self._device):
+            logits = self._network(input_ids=tokens, use_cache=False, **start).logits[0, -1]
+        scores = logits[[plain_tokens(self._tokenizer, reply)[0] for reply in replies]]
+        return int(scores.argmax()) if int((scores == scores.max()).sum()) == 1 else None
+
+    @torch.no_grad()
+    def reply(self, prompt: str, max_tokens: int) -> str:
+        tokens, greedy = self._tokens(prompt), GenerationConfig(do_sample=False, max_new_tokens=max_tokens)
+        with fast_products(self._device):
+            output = self._network.generate(tokens, greedy, attention_mask=torch.ones_like(tokens))[0]
+        return str(
+            self._tokenizer.decode(output[0 if self._is_seq2seq else tokens.shape[1] :], skip_special_tokens=True)
+        ).strip()

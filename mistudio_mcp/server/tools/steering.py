@@ -1,0 +1,45 @@
+from mistudio_mcp.server.tool import CIRCUITS, READS, Tool, hints, in_thread
+from mistudio_mcp.server.waiting import job_tool
+from mistudio_mcp.steering import samples, schemas
+from mistudio_mcp.validation.schemas import Reproduction
+
+TOOLS = [
+    job_tool(
+        "record_steering_samples",
+        "Record steered transcripts",
+        "Generate text with a circuit, cluster or features added at each dial, beside the unsteered text. "
+        "It judges nothing. A job.",
+        schemas.RecordSamples,
+        schemas.Recorded,
+        CIRCUITS,
+    ),
+    Tool(
+        "get_steering_samples",
+        "Read steered transcripts",
+        "Read recorded transcripts, by circuit or by manifest.",
+        schemas.GetSamples,
+        schemas.Samples,
+        in_thread(samples.get_samples),
+        READS,
+        CIRCUITS,
+    ),
+    job_tool(
+        "calibrate_circuit_strength",
+        "Calibrate a circuit's dial",
+        "Find the dials at which a circuit moves the output while unrelated facts hold, and clamp its dial to them. "
+        "It gates nothing. A job.",
+        schemas.Calibrate,
+        schemas.Calibrated,
+        CIRCUITS,
+        hints(destructive=True, idempotent=False, network=True),
+    ),
+    job_tool(
+        "reproduce_calibration",
+        "Reproduce a calibration",
+        "Run a calibration again with its probes and judge, and compare the band. It never clamps. A job.",
+        schemas.ReproduceCalibration,
+        Reproduction,
+        CIRCUITS,
+        hints(idempotent=False, network=True),
+    ),
+]

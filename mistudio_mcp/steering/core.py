@@ -1,0 +1,75 @@
+"""The one steering core, under the recorder and calibration alike."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mistudio_mcp.assets.provenance import find_assets, load_assets
+from mistudio_mcp.engine.chat import chat_tokens, plain_tokens
+from mistudio_mcp.engine.generation import Steerer
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import Json
+from mistudio_mcp.steering.facts import FACTS
+
+DRIFT_FACTS = 8
+
+
+class SteeredModel:
+    def __init__(self, job: Job, provenance: Json, strengths: Sequence[Json]) -> None:
+        runner, saes = load_assets(job, provenance)
+        self._model = runner.model
+        self._prefix = self._model.prefix(find_assets(job.catalog, provenance)[1][0].prepend_bos)
+        vectors = {
+            layer: (
+                sae,
+                torch.stack(
+                    [s["strength"] * sae.decoder[s["feature_idx"]] for s in strengths if s["layer"] == layer]
+                ).sum(0),
+            )
+            for layer, sae in saes.items()
+        }
+        self._steerer = Steerer(runner, vectors, self._model.prefix(True))
+
+    def _tokens(self, prompt: str) -> list[int]:
+        tokenizer = self._model.tokenizer
+        return chat_tokens(tokenizer, prompt) or [*self._prefix, *plain_tokens(tokenizer, prompt)]
+
+    def tokens(self, prompt: str, max_tokens: int) -> list[int]:
+        tokens = self._tokens(prompt)
+        if not 0 < len(tokens) < self._model.context_size or len(tokens) + max_tokens > self._model.context_size:
+            raise Refusal(
+                f"The prompt {prompt[:40]!r} has {len(tokens)} tokens. With {max_tokens} new ones it must fit the "
+                f"model's context of {self._model.context_size}. Shorten it, or lower max_tokens."
+            )
+        return tokens
+
+    def room_after(self, prompt: str) -> int:
+        return self._model.context_size - len(self._tokens(prompt))
+
+    def outputs(
+        self, prompts: Sequence[list[int]], dials: Sequence[float], max_tokens: int, progress: Callable[[float], None]
+    ) -> dict[float, list[str]]:
+        """For each dial, each prompt's new text. All are generated together."""
+        rows = [(tokens, dial) for dial in dict.fromkeys(dials) for tokens in prompts]
+        generated = self._steerer.generate(rows, max_tokens, progress)
+        texts: dict[float, list[str]] = {}
+        for (tokens, dial), new in zip(rows, generated, strict=True):
+            # Decoded alone, the first token can lose its leading space.
+            start, whole = (self._decode(ids) for ids in (tokens, tokens + new))
+            texts.setdefault(dial, []).append(whole[len(start) :] if whole.startswith(start) else self._decode(new))
+        return texts
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._model.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def drift_meter(self) -> Callable[[float], float]:
+        """On fixed text: some plain questions, read along their answers."""
+        texts = []
+        for fact in FACTS[:DRIFT_FACTS]:
+            question, space = self._tokens(fact.question), "" if self._model.tokenizer.chat_template else " "
+            tokens = (question + plain_tokens(self._model.tokenizer, space + fact.stating(fact.answer)))[
+                : self._model.context_size
+            ]
+            texts.append((tokens, min(len(question), len(tokens)) - 1))
+        return self._steerer.drift_meter(texts)

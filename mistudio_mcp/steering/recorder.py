@@ -1,0 +1,71 @@
+"""Recording steered transcripts. It has no judge and gives no verdict."""
+
+from mistudio_mcp.assets.provenance import Delta, keep_manifest
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import Json, call
+from mistudio_mcp.steering.artifacts import of_artifact
+from mistudio_mcp.steering.core import SteeredModel
+from mistudio_mcp.steering.samples import KIND, recording
+from mistudio_mcp.steering.schemas import Recorded, RecordSamples, Sample, Transcript
+from mistudio_mcp.store.records import ManifestRecord, new_id
+
+REPLY_CHARACTERS = 14_000
+
+
+def record(job: Job, arguments: RecordSamples) -> Recorded:
+    recipe = of_artifact(job.workspace, arguments.artifact)
+    job.progress(0.01, "Loading the model.")
+    model = SteeredModel(job, recipe.provenance, recipe.strengths)
+    prompts = [model.tokens(prompt, arguments.max_tokens) for prompt in arguments.prompts]
+    texts = model.outputs(prompts, [0, *arguments.dials], arguments.max_tokens, job.phase(0.05, 0.99, "Generating."))
+    band = recipe.circuit.band if recipe.circuit else None
+    transcripts = [
+        Transcript(
+            prompt=prompt,
+            unsteered_output=texts[0][number],
+            samples=[
+                Sample(
+                    dial=dial, steered_output=texts[dial][number], outside_band=band and not band[0] <= dial <= band[1]
+                )
+                for dial in arguments.dials
+            ],
+        ).model_dump()
+        for number, prompt in enumerate(arguments.prompts)
+    ]
+    manifest_id = new_id("manifest")
+    artifact = arguments.artifact.model_dump(exclude={"features"}, exclude_none=True) | {"model_id": recipe.model.id}
+    summary = {"artifact": artifact, "n_features": len(recipe.strengths), "band": band}
+    sections = {"summary": summary, "transcripts": transcripts, "strengths": recipe.strengths, "prompt_tokens": prompts}
+    keep_manifest(
+        job,
+        manifest_id,
+        KIND,
+        arguments,
+        recipe.provenance,
+        sections,
+        summary,
+        circuit_id=arguments.artifact.circuit_id,
+    )
+    shown = recording(job.catalog.get(ManifestRecord, manifest_id), transcripts, REPLY_CHARACTERS)
+    advice = None
+    if len(shown.transcripts) < len(transcripts):
+        advice = call("get_steering_samples", manifest_id=manifest_id, offset=len(shown.transcripts))
+    elif arguments.artifact.circuit_id and not band:
+        advice = call("calibrate_circuit_strength", circuit_id=arguments.artifact.circuit_id)
+    return Recorded(**shown.model_dump(), next=advice)
+
+
+def rerun(job: Job, payload: Json) -> list[Delta]:
+    """For each dial, the share of outputs that come back letter for letter."""
+    config, transcripts = payload["config"], payload["transcripts"]
+    model = SteeredModel(job, payload["provenance"], payload["strengths"])
+    texts = model.outputs(
+        payload["prompt_tokens"], [0, *config["dials"]], config["max_tokens"], job.phase(0.05, 1, "Generating again.")
+    )
+    before = {0: [transcript["unsteered_output"] for transcript in transcripts]}
+    before |= {dial: [t["samples"][n]["steered_output"] for t in transcripts] for n, dial in enumerate(config["dials"])}
+    shares = {dial: sum(map(str.__eq__, old, texts[dial])) / len(old) for dial, old in before.items()}
+    return [
+        Delta(name=f"outputs at dial {dial:g}", original=1, reproduced=share, delta=1 - share, same_verdict=True)
+        for dial, share in shares.items()
+    ]

@@ -1,0 +1,44 @@
+"""Measures local judges on right and wrong answers.
+
+python -m tools.measure_judges google/flan-t5-base HuggingFaceTB/SmolLM2-360M-Instruct
+"""
+
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from mistudio_mcp.engine.devices import resolve_device
+from mistudio_mcp.engine.instructed import InstructionModel
+from mistudio_mcp.steering.judge import Case, Hearing, Unreliable
+from mistudio_mcp.steering.local_judge import LocalJudge
+from tools.judge_cases import MEASURED, cases
+
+for name in sys.argv[1:]:
+    folder = snapshot_download(
+        name, allow_patterns=["*.json", "*.txt", "*.model", "model*.safetensors"], ignore_patterns=["*/*"]
+    )
+    judge, labelled = LocalJudge(InstructionModel(Path(folder), resolve_device("auto"))), cases(MEASURED)
+    started = time.perf_counter()
+    missed = [
+        (kind, label)
+        for kind, f, output, label in labelled
+        if judge.is_correct(Case(f.question, f.answer, output)) != label
+    ]
+    seconds, rejected, examination = (
+        (time.perf_counter() - started) / len(labelled),
+        sum(label for _, label in missed),
+        "passes",
+    )
+    try:
+        Hearing(judge, lambda: None).examine()
+    except Unreliable:
+        examination = "fails"
+    print(
+        f"{name}: {1 - len(missed) / len(labelled):.1%} of {len(labelled)}; {rejected} right answers rejected and "
+        f"{len(missed) - rejected} wrong ones accepted; {seconds:.2f} s a verdict; {examination} the examination; "
+        f"missed: {dict(Counter(kind for kind, _ in missed))}",
+        flush=True,
+    )
