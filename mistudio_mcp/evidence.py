@@ -4,7 +4,7 @@ This module alone holds causal words. Everything else quotes it.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -14,6 +14,8 @@ MIN_NULL_SAMPLES = 19  # The fewest with which a rank test can reach ALPHA.
 MIN_PROMPTS = 5
 DEFAULT_SIGN_FRACTION = 0.8
 DEFAULT_MIN_EFFECT = 0.05
+ROUNDING_FLOOR = 1e-4
+"""A change under this share of the clean activation is taken for floating-point noise."""
 
 VALIDATED = "validated"
 NOT_VALIDATED = "tested, did not validate"
@@ -22,7 +24,16 @@ CLAIMED = "claimed, not verified here"
 NOT_TESTABLE = "not testable"
 SAME_POSITION_DISCLOSURE = (
     "Only features that fire on the same token are paired (lag 0). An edge that attention carries "
-    "from one token to another cannot appear here."
+    'from one token to another cannot appear here; positions="attention" looks for those.'
+)
+ATTENTION_DISCLOSURE = (
+    "A feature is paired only with features on later tokens from which one captured head gives it 20% of its "
+    "attention. Edges on one token (lag 0), those spread over many weak links or relayed by a third token, and those "
+    "that change where a head looks cannot appear here."
+)
+MIXED_DISCLOSURE = (
+    "Edges join features on one token (lag 0), or across one strong attention link. Those spread over many weak links, "
+    "relayed by a third token, or that change where a head looks cannot appear here."
 )
 
 _CAUSAL_WORD = re.compile(r"\b(?:caus(?:e[sd]?|ing|al\w*|ation|ative)|drives)\b", re.IGNORECASE)
@@ -104,6 +115,14 @@ class Standing:
 
 def at_least_as_strict_as_defaults(sign_fraction: float, min_effect: float) -> bool:
     return sign_fraction >= DEFAULT_SIGN_FRACTION and min_effect >= DEFAULT_MIN_EFFECT
+
+
+def disclosure(positions: Iterable[str]) -> str:
+    """What was not looked at, given the position modes of some edges."""
+    modes = set(positions)
+    return (
+        SAME_POSITION_DISCLOSURE if modes <= {"same"} else MIXED_DISCLOSURE if "same" in modes else ATTENTION_DISCLOSURE
+    )
 
 
 def rung_language(rung: Rung, claimed_rung: int | None) -> str:

@@ -92,7 +92,7 @@ def test_the_attention_sidecar_holds_each_heads_strongest_earlier_keys(agent, da
     model, texts = PlainModel(planted.save_random_model(data / "model", family)), planted.corpus(6)
     planted.save_random_sae(data / "sae", 1, "standard", torch.randn(200, planted.RANDOM_WIDTH))
     request = agent.register(data / "model", [data / "sae"], texts)
-    choice = {"layers": [1, 3], "heads": [1], "top_k": 2}
+    choice = {"layers": [1, 3], "heads": [1], "top_k": 2, "min_weight": 0.06}
     capture = capture_of(agent, agent.capture(request, min_variance_explained=0, attention_capture=choice))
     stored = pq.read_table(f"{capture['path']}/attention").to_pylist()
     expected = {}
@@ -103,7 +103,9 @@ def test_the_attention_sidecar_holds_each_heads_strongest_earlier_keys(agent, da
             for query in range(2, tokens.shape[1]):
                 weights, keys = patterns[layer][0, 1, query, 1:query].topk(min(2, query - 1))
                 expected |= {
-                    (document, query, layer, 1, k + 1): w for k, w in zip(keys.tolist(), weights.tolist(), strict=True)
+                    (document, query, layer, 1, k + 1): w
+                    for k, w in zip(keys.tolist(), weights.tolist(), strict=True)
+                    if w > 0.06
                 }
     names = ("document", "position", "layer", "head", "key_position")
     assert {tuple(row[name] for name in names): row["weight"] for row in stored} == pytest.approx(expected, abs=1e-4)

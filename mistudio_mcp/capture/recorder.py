@@ -112,17 +112,19 @@ def _attended(batch: Batch, window_of_row: Tensor, counted: Tensor, choice: Json
     for layer in choice["layers"]:
         if layer not in batch.attention:
             raise Refusal(f"Block {layer} gives no attention pattern. Leave it out of attention_capture.")
-        pattern = batch.attention[layer][:, heads] * eligible
-        weights, keys = pattern.topk(min(choice["top_k"], pattern.shape[-1]))
-        row, head, query, rank = (weights > 0).nonzero(as_tuple=True)
+        pattern = batch.attention[layer][:, heads].mul_(eligible)
+        row, head, query = (pattern.amax(-1) > choice["min_weight"]).nonzero(as_tuple=True)
+        weights, keys = pattern[row, head, query].topk(min(choice["top_k"], pattern.shape[-1]))
+        at, rank = (weights > choice["min_weight"]).nonzero(as_tuple=True)
+        row, head, query = row[at], head[at], query[at]
         parts.append(
             _on_host(
                 window=window_of_row[row],
                 position=query,
                 layer=torch.full_like(head, layer),
                 head=heads[head],
-                key_position=keys[row, head, query, rank],
-                weight=weights[row, head, query, rank].float(),
+                key_position=keys[at, rank],
+                weight=weights[at, rank].float(),
             )
         )
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -80,4 +80,4 @@ def _attention(choice: AttentionCapture, model: ModelRecord, captured: list[int]
     require_layer(layers[-1], model)
     if heads[-1] >= model.n_heads:
         raise Refusal(f"Model {model.id} has heads 0 to {model.n_heads - 1}, and no head {heads[-1]}.")
-    return {"layers": layers, "heads": heads, "top_k": choice.top_k}
+    return {"layers": layers, "heads": heads, "top_k": choice.top_k, "min_weight": choice.min_weight}

@@ -19,6 +19,8 @@ class AttentionCapture(Arguments):
     """Default: all."""
     top_k: int = Field(default=4, ge=1, le=64)
     """Earlier tokens kept per head and query."""
+    min_weight: float = Field(default=0.1, ge=0, le=0.2)
+    """Lighter ones are not stored."""
 
 
 class StartCapture(Arguments):
@@ -39,7 +41,7 @@ class StartCapture(Arguments):
     min_variance_explained: float = Field(default=0.5, ge=0, le=1)
     """An SAE that explains less on the probe is refused. 0 turns the check off."""
     attention_capture: AttentionCapture | None = None
-    """Also store where attention heads look."""
+    """Also store where heads look, for edges between tokens. {} takes the defaults."""
     seed: Seed = 0
     """For the sample, the probe and the 80/20 split."""
     confirm: bool = False

@@ -88,13 +88,19 @@ class CaptureView:
 
     @classmethod
     def find(
-        cls, workspace: Workspace, fingerprints: Mapping[int, str], model: str, preferred: str | None = None
+        cls,
+        workspace: Workspace,
+        fingerprints: Mapping[int, str],
+        model: str,
+        preferred: str | None = None,
+        wants_attention: bool = False,
     ) -> Self | None:
         """A finished capture of that model and those SAEs: the preferred one, or the largest that is not stale."""
 
-        def merit(record: CaptureRecord) -> tuple[bool, bool, int]:
+        def merit(record: CaptureRecord) -> tuple[bool, bool, bool, int]:
             saes = (workspace.catalog.get(SaeRecord, captured.sae_id) for captured in record.layers)
-            return record.id == preferred, not any(why_outdated(workspace, sae) for sae in saes), record.n_tokens
+            is_fresh = not any(why_outdated(workspace, sae) for sae in saes)
+            return wants_attention and bool(record.attention), record.id == preferred, is_fresh, record.n_tokens
 
         records = workspace.catalog.find(CaptureRecord, complete=True)
         suitable = [record for record in records if record.covers(model, fingerprints)]

@@ -83,7 +83,7 @@ def _corpus_ref(run: RunView) -> str:
 
 def _edge(pair: Pair, run: RunView) -> Json:
     """Only discovery's statistics are copied. Attribution and validation are looked up whenever they are shown."""
-    row = pair.row
+    row, heads = pair.row, pair.edge.heads
     coactivation = {
         **{name: rounded(row[name]) for name in ("pmi", "p_value", "q_value", "token_adjusted_pmi")},
         "lift": rounded(math.exp(row["pmi"])),
@@ -96,6 +96,10 @@ def _edge(pair: Pair, run: RunView) -> Json:
         "down": _reference(pair.edge.down),
         "type": pair.type,
         "coactivation": coactivation,
+        "position": {"mediating_heads": [number for _, number in heads]} if heads else None,
+        "type_signals": {"mediating_heads": list(map(list, heads)), "typical_distance": row["distance"]}
+        if heads
+        else None,
     }
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.capture.listing import readable_capture
 from mistudio_mcp.capture.units import CaptureView, Unit
-from mistudio_mcp.circuits.definition import Attribution, CircuitDefinition, CircuitEdge, Member, name_of
-from mistudio_mcp.discovery.pairs import edge_type
+from mistudio_mcp.circuits.definition import Attribution, CircuitDefinition, CircuitEdge, Member, Position, name_of
+from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.schemas import EdgeType
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import Attempt, Rung, Standing, rung_language
@@ -28,6 +28,14 @@ class Link:
     identity: str | None
     """None while an end's SAE or features are unknown here."""
     standing: Standing
+    n_heads: int = 0
+
+    @property
+    def edge(self) -> Edge:
+        if self.stated.type != "attention_mediated":
+            return Edge(self.up, self.down, self.identity or "")
+        heads = tuple(head for head in self.stated.heads if head[1] < self.n_heads)
+        return Edge(self.up, self.down, self.identity or "", "attention", heads)
 
     @property
     def rung(self) -> Rung:
@@ -70,6 +78,12 @@ class Link:
             facts |= {"effect_size": rounded(test.details["effect_size"]), "validation_manifest_ref": test.source_id}
             if (share := test.details["direct_share"]) is not None:
                 facts["type_signals"] = (self.stated.type_signals or {}) | {"direct_share": rounded(share)}
+            if heads := test.details.get("mediating_heads"):
+                share = test.details["head_share"]
+                signals = {"mediating_heads": heads, "head_share": None if share is None else rounded(share)}
+                facts["type_signals"] = (self.stated.type_signals or {}) | signals
+                numbers = {"mediating_heads": [number for _, number in heads]}
+                facts["position"] = (self.stated.position or Position()).model_copy(update=numbers)
         if self.stated.validation_manifest_ref not in [attempt.source_id for attempt in self.standing.attempts]:
             claims = {
                 "claimed_effect_size": self.stated.effect_size,
@@ -112,7 +126,8 @@ class Circuit:
         identities = [self._identity(*end) for end in ends]
         history = standings(self.workspace.catalog, [identity or "" for identity in identities])
         return [
-            Link(*end, identity, standing) for end, identity, standing in zip(ends, identities, history, strict=True)
+            Link(*end, identity, standing, self.model.n_heads if self.model else 0)
+            for end, identity, standing in zip(ends, identities, history, strict=True)
         ]
 
     def _identity(self, edge: CircuitEdge, up: Unit, down: Unit) -> str | None:
@@ -254,7 +269,10 @@ class Circuit:
         """Its own capture if that still applies, or else another with its SAEs."""
         if self.obstacle or self.model is None:
             return None
-        return CaptureView.find(self.workspace, self._fingerprints, self.model.fingerprint, self.record.capture_run_id)
+        wants_attention = any(edge.type == "attention_mediated" for edge in self.definition.edges)
+        return CaptureView.find(
+            self.workspace, self._fingerprints, self.model.fingerprint, self.record.capture_run_id, wants_attention
+        )
 
     @property
     def _fingerprints(self) -> dict[int, str]:

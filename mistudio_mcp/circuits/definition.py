@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from mistudio_mcp.assets.interchange import (
     MAX_FEATURES,
@@ -30,6 +30,8 @@ MAX_SAES = 16
 ClaimedRung = Literal[0, 1, 2, 3]
 Key = tuple[int, int | str]
 """A member's layer, and its feature or its cluster."""
+
+_HEADS = TypeAdapter(list[tuple[Index, Index]])
 
 
 def name_of(key: Key) -> str:
@@ -134,6 +136,15 @@ class CircuitEdge(Part):
     @property
     def key(self) -> tuple[Key, Key]:
         return self.up.key, self.down.key
+
+    @property
+    def heads(self) -> list[tuple[int, int]]:
+        """`position` has room only for head numbers, so the [layer, head] pairs travel in `type_signals`."""
+        try:
+            pairs = _HEADS.validate_python((self.type_signals or {}).get("mediating_heads", []))
+        except ValidationError:
+            return []
+        return [head for head in pairs if self.up.layer < head[0] <= self.down.layer]
 
 
 class Budget(Part):

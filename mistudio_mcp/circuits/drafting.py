@@ -111,6 +111,8 @@ def draft_edge(given: EdgeInput, before: CircuitDefinition | None = None) -> Jso
     same.sort(key=lambda edge: (edge.type == "attention_mediated") != (given.type == "attention_mediated"))
     earlier = same[0].model_dump(exclude_none=True) if same else {}
     if given.rung_language:
+        named = (given.type_signals or {}).get("mediating_heads")
+        earlier = ({"type_signals": {"mediating_heads": named}} if named else {}) | earlier
         return earlier | given.model_dump(include={"up", "down", "type", "position", "weight_prior"}, exclude_none=True)
     # Exports keep a claimed `rung`, so a hand-made one is also marked as a claim.
     return earlier | ({"claimed_rung": given.rung} if given.rung else {}) | given.model_dump(exclude_none=True)

@@ -45,8 +45,8 @@ def _edge(link: Link) -> Json:
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
     if not link.attribution:  # What a document says was measured is only its claim.
         shown.pop("attribution", None)
-    if not link.validation:
-        shown.pop("type_signals", None)
+    if not link.validation and shown.pop("type_signals", None) and edge.heads:
+        shown["type_signals"] = {"mediating_heads": edge.heads}
     if edge.coactivation:
         shown["coactivation"] = edge.coactivation.model_dump(include={"pmi", "support", "replicated_heldout"})
     return {**ends, **shown, "rung_language": link.language}

@@ -5,7 +5,8 @@ is then the clean one, and a_u * d(a_d)/d(a_u) is the gradient at the residual, 
 upstream feature's contribution. So one backward pass per prompt gives the score and its controls.
 
 1. Draw discovery-partition prompts in which the two units fire together.
-2. Differentiate the downstream activation, summed over the tokens where the upstream unit fires.
+2. Differentiate the downstream activation, summed over the tokens where the upstream unit fires or,
+   across positions, over the queries linked to those.
 3. Dot it with the contribution, and with control directions of the same norm.
    The gradient at the downstream site gives the part that the skip connection carries.
 4. Divide by the number of tokens and the downstream scale, so that scores compare across edges.
@@ -30,7 +31,7 @@ from mistudio_mcp.discovery.sampling import EdgeSampler, Prompt, own_stream
 from mistudio_mcp.discovery.schemas import AttributionResult, RunAttribution
 from mistudio_mcp.engine.runner import GradientRequest, Runner
 from mistudio_mcp.engine.sae import SaeAdapter
-from mistudio_mcp.evidence import ALPHA, DEFAULT_SIGN_FRACTION, Attempt, Rung
+from mistudio_mcp.evidence import ALPHA, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR, Attempt, Rung
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import call
 from mistudio_mcp.store.attempts import record_attempt
@@ -40,7 +41,6 @@ from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
 
 CONTROLS = 20
 MIN_PROMPTS = 3
-ROUNDING_FLOOR = 1e-4
 CACHED_TOKENS = 16_384
 
 
@@ -98,14 +98,14 @@ def measure(
             uses[scoring.edge.up.layer][prompt.window].append((scoring, prompt))
     done, total = 0, sum(len(scoring.prompts) for scoring in scorings)
     for layer, by_window in uses.items():
-        lengths = {window: 1 + max(p.positions[-1] for _, p in used) for window, used in by_window.items()}
+        lengths = {window: 1 + max(p.read_positions[-1] for _, p in used) for window, used in by_window.items()}
         ordered = sorted(lengths, key=lengths.__getitem__)
         for chunk in np.array_split(ordered, min(len(ordered), 1 + sum(lengths.values()) // CACHED_TOKENS)):
             cleans = runner.clean_runs([windows.tokens(window)[: lengths[window]] for window in chunk], [layer])
             by_target: dict[int, list[tuple[Scoring, Prompt, GradientRequest]]] = defaultdict(list)
             for window, clean in zip(chunk, cleans, strict=True):
                 for scoring, prompt in by_window[window]:
-                    request = GradientRequest(clean, prompt.positions)
+                    request = GradientRequest(clean, prompt.positions, prompt.read_positions)
                     by_target[scoring.edge.down.layer].append((scoring, prompt, request))
             for read_layer, items in by_target.items():
                 edges, requests = [item[0].edge for item in items], [item[2] for item in items]
@@ -130,14 +130,15 @@ def _downstream_total(
     return torch.cat(values).sum()
 
 
-def _dot(sae: SaeAdapter, scoring: Scoring, residual: Tensor, gradient: Tensor) -> Array:
+def _dot(sae: SaeAdapter, scoring: Scoring, residual: Tensor, gradient: tuple[Tensor, Tensor]) -> Array:
     vectors = sae.matched_vectors(sae.contribution(residual, scoring.edge.up.features), scoring.controls)
-    return torch.cat([vectors * gradient[0], vectors[:1] * gradient[1]]).sum((1, 2)).cpu().numpy()
+    skipped = gradient[1] if scoring.edge.positions == "same" else 0
+    return torch.cat([vectors * gradient[0], vectors[:1] * skipped]).sum((1, 2)).cpu().numpy()
 
 
 def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
     sums = np.array([scoring.sums[prompt.window] for prompt in scoring.prompts], np.float64)
-    n_tokens = sum(len(prompt.positions) for prompt in scoring.prompts)
+    n_tokens = sum(len(prompt.read_positions) for prompt in scoring.prompts)
     scores = sums.sum(axis=0) / (n_tokens * sampler.scale(scoring.edge.down))
     score, sign_consistency = float(scores[0]), float(np.mean(sums[:, 0] > 0))
     p_value, threshold = rank_test(score, scores[1:-1])
@@ -153,7 +154,7 @@ def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
     details = {
         "score": score,
         "sum": float(sums[:, 0].sum()),
-        "direct_share": float(scores[-1]) / score if reason is None else None,
+        "direct_share": float(scores[-1]) / score if reason is None and scoring.edge.positions == "same" else None,
         "n_tokens": n_tokens,
         "sign_consistency": sign_consistency,
         "control_threshold": threshold,

@@ -6,9 +6,12 @@
 4. Benjamini-Hochberg (1995) runs over all eligible pairs.
 5. The survivors with the highest PMI get exact p-values, and 4 repeats until all of those are exact.
 6. Every survivor is tested again on the held-out partition, under that partition's own null.
+
+Across positions a pair has two views and two nulls (see mediation.py). It gets the larger p-value, and its support
+and PMI from the first view.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -23,6 +26,7 @@ from mistudio_mcp.discovery.counting import (
     expected_from_token_identity,
     supported_pairs,
 )
+from mistudio_mcp.discovery.mediation import carried
 from mistudio_mcp.discovery.null import approximate_p, exact_p, shift_moments, shifted_counts
 
 MIN_DOCUMENTS = 5
@@ -40,6 +44,15 @@ Progress = Callable[[float], None]
 class Partition:
     text: Text
     layers: Mapping[int, Firings]
+    links: Callable[[int, int], tuple[Array, Array]] | None = None
+    """For mining across positions: the keys and the queries that the heads between two layers link."""
+
+    def view(self, up_layer: int, down_layer: int, at_keys: bool = False) -> tuple[Firings, Firings]:
+        up, down = self.layers[up_layer], self.layers[down_layer]
+        if self.links is None:
+            return up, down
+        keys, queries = self.links(up_layer, down_layer)
+        return (up, carried(down, queries, keys)) if at_keys else (carried(up, keys, queries), down)
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,8 @@ def mine(discovery: Partition, options: Options, progress: Progress = lambda _: 
     table = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     n_supported = len(table["up"])
     audit = _audit(discovery, table, options.null_shuffles)
+    hopeful = np.flatnonzero(table["p_value"] <= options.fdr_q) if discovery.links else np.arange(0)
+    _take_larger_p(table["p_value"], hopeful, discovery, table, lambda: progress(0.87), exact=False)
 
     table = _rows(table, np.lexsort((-table["support"], -table["pmi"])))
     table["q_value"] = benjamini_hochberg(table["p_value"], n_eligible)
@@ -97,6 +112,7 @@ def mine(discovery: Partition, options: Options, progress: Progress = lambda _: 
         pending = survivors[: len(shortlist) * 11 // 10]
         pending = pending[~table["p_is_exact"][pending]]
         table["p_value"][pending] = _exact(discovery, _rows(table, pending), "support", lambda: progress(0.9))
+        _take_larger_p(table["p_value"], pending, discovery, table, lambda: progress(0.9), exact=True)
         table["p_is_exact"][pending] = True
         table["q_value"] = benjamini_hochberg(table["p_value"], n_eligible)
 
@@ -121,6 +137,8 @@ def replicate(heldout: Partition, survivors: Table, progress: Progress = lambda 
     exact = np.flatnonzero(survivors["p_is_exact"] & (support > 0))
     subset = {**_rows(survivors, exact), "heldout_support": support[exact]}
     p[exact] = _exact(heldout, subset, "heldout_support", lambda: progress(1))
+    for rows, is_exact in ((np.flatnonzero((p < REPLICATION_P) & ~survivors["p_is_exact"]), False), (exact, True)):
+        _take_larger_p(p, rows, heldout, survivors, lambda: progress(1), is_exact)
     replicated = (p < REPLICATION_P) & (documents >= MIN_HELDOUT_DOCUMENTS)
     return {"heldout_support": support, "heldout_p_value": p, "replicated_heldout": replicated}
 
@@ -142,15 +160,17 @@ def _test_layers(
     discovery: Partition, layers: tuple[int, int], options: Options, progress: Progress
 ) -> tuple[Table, int]:
     """The supported pairs between two layers, and the number of eligible ones."""
-    text, up, down = discovery.text, discovery.layers[layers[0]], discovery.layers[layers[1]]
-    up_eligible, down_eligible = up.counts >= options.s_min, down.counts >= options.s_min
+    text, (up, down) = discovery.text, discovery.view(*layers)
+    up_eligible, down_eligible = (discovery.layers[layer].counts >= options.s_min for layer in layers)
+    up_eligible &= bool(up.counts.any())  # Without links between two layers, nothing is tested.
     up_seed, down_seed = (options.seeds[n] for n in layers) if options.seeds else (up_eligible, down_eligible)
     n_eligible = int(up_eligible.sum()) * int(down_eligible.sum())
     n_eligible -= int((up_eligible & ~up_seed).sum()) * int((down_eligible & ~down_seed).sum())
 
-    pairs, support, documents = supported_pairs(
-        text, up, down, options.s_min, MIN_DOCUMENTS, lambda unit: down_eligible if up_seed[unit] else down_seed
-    )
+    def partners_of(unit: int) -> Array:
+        return np.asarray((down_eligible if up_seed[unit] else down_seed) & up_eligible[unit])
+
+    pairs, support, documents = supported_pairs(text, up, down, options.s_min, MIN_DOCUMENTS, partners_of)
     mean, variance = shift_moments(text, up, down, pairs, progress)
     table = {
         "up_layer": np.full(len(pairs), layers[0], np.int16),
@@ -171,13 +191,34 @@ def _rows(table: Table, chosen: Array) -> Table:
     return {name: column[chosen] for name, column in table.items()}
 
 
-def _by_layers(partition: Partition, table: Table) -> Iterator[tuple[Array, Firings, Firings, Pairs]]:
-    for up_layer, down_layer in combinations(sorted(partition.layers), 2):
+def pairs_by_layers(layers: Iterable[int], table: Table) -> Iterator[tuple[Array, tuple[int, int], Pairs]]:
+    for up_layer, down_layer in combinations(sorted(layers), 2):
         rows = np.flatnonzero((table["up_layer"] == up_layer) & (table["down_layer"] == down_layer))
         rows = rows[np.argsort(table["up"][rows], kind="stable")]
         if len(rows):
-            pairs = Pairs(table["up"][rows], table["down"][rows])
-            yield rows, partition.layers[up_layer], partition.layers[down_layer], pairs
+            yield rows, (up_layer, down_layer), Pairs(table["up"][rows], table["down"][rows])
+
+
+def _by_layers(
+    partition: Partition, table: Table, at_keys: bool = False
+) -> Iterator[tuple[Array, Firings, Firings, Pairs]]:
+    for rows, layers, pairs in pairs_by_layers(partition.layers, table):
+        yield rows, *partition.view(*layers, at_keys), pairs
+
+
+def _take_larger_p(
+    p_values: Array, chosen: Array, partition: Partition, table: Table, check_in: Callable[[], None], exact: bool
+) -> None:
+    """Applies the second null of mining across positions to the chosen rows."""
+    ends = {name: table[name][chosen] for name in ("up_layer", "up", "down_layer", "down")}
+    for rows, up, down, pairs in _by_layers(partition, ends, at_keys=True) if partition.links else ():
+        text, count = partition.text, count_pairs(partition.text, up, down, pairs)[0]
+        if exact:
+            second = exact_p(text, up, down, pairs, count)
+        else:
+            second = approximate_p(count, *shift_moments(text, up, down, pairs, lambda _: check_in()))
+        p_values[chosen[rows]] = np.maximum(p_values[chosen[rows]], second)
+        check_in()
 
 
 def _exact(partition: Partition, table: Table, count: str, check_in: Callable[[], None]) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mistudio_mcp.capture.links import Head, head_of
 from mistudio_mcp.capture.units import CaptureView, Unit
 from mistudio_mcp.discovery.schemas import (
     AttributionView,
@@ -16,6 +17,7 @@ from mistudio_mcp.discovery.schemas import (
     CandidateKey,
     EdgeType,
     Ordering,
+    Positions,
     Stats,
     TypeBasis,
     ValidationView,
@@ -47,11 +49,17 @@ class Edge:
     up: Unit
     down: Unit
     identity: str
+    positions: Positions = "same"
+    heads: tuple[Head, ...] = ()
+    """Across positions: the mediating ones, where known."""
 
     @classmethod
-    def between(cls, capture: CaptureView, up: Unit, down: Unit) -> "Edge":
+    def between(cls, capture: CaptureView, up: Unit, down: Unit, heads: tuple[Head, ...] = ()) -> "Edge":
+        positions: Positions = "attention" if heads else "same"
         ends = [(capture.record.at(unit.layer).sae_fingerprint, unit.features) for unit in (up, down)]
-        return cls(up, down, edge_identity(capture.record.model_fingerprint, ends[0], ends[1]))
+        return cls(
+            up, down, edge_identity(capture.record.model_fingerprint, ends[0], ends[1], positions), positions, heads
+        )
 
 
 def _type_for(share: float) -> EdgeType:
@@ -81,6 +89,8 @@ class Pair:
 
     @property
     def type(self) -> EdgeType:
+        if self.edge.positions == "attention":
+            return "attention_mediated"
         return edge_type(_type_for(self.row["skip_share"]), self.standing)
 
     @property
@@ -116,7 +126,12 @@ class RunView:
         within = np.searchsorted(groups, ranks // _ROW_GROUP) * _ROW_GROUP + ranks % _ROW_GROUP
         rows = self._read(groups=groups.tolist()).take(within).to_pylist()
         edges = [
-            Edge.between(self.capture, *(self._numbering.unit(row[f"{e}_layer"], row[e]) for e in ("up", "down")))
+            Edge.between(
+                self.capture,
+                self._numbering.unit(row["up_layer"], row["up"]),
+                self._numbering.unit(row["down_layer"], row["down"]),
+                tuple(head_of(code) for name, code in row.items() if name.startswith("head_") and code >= 0),
+            )
             for row in rows
         ]
         history = standings(self._workspace.catalog, [edge.identity for edge in edges])
@@ -171,7 +186,9 @@ class RunView:
             up=self.capture.describe(pair.edge.up),
             down=self.capture.describe(pair.edge.down),
             type=pair.type,
-            type_basis=best[1] if (best := _best_share(standing)) else "weights",
+            type_basis=best[1] if (best := _best_share(standing)) else "mode" if pair.edge.heads else "weights",
+            mediating_heads=list(pair.edge.heads) or None,
+            typical_distance=pair.row.get("distance"),
             stats=Stats.model_validate({**pair.row, "lift": math.exp(pair.row["pmi"])}),
             replicated_heldout=pair.row["replicated_heldout"],
             attribution=AttributionView.model_validate(pair.attribution) if pair.attribution else None,

@@ -1,5 +1,6 @@
 """Checks on requests for discovery and attribution."""
 
+from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Pair, RunView
@@ -16,7 +17,7 @@ def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
     if len(capture.layers) < 2:
         raise Refusal("Edges join two layers, and this capture has one. Call start_circuit_capture with more.")
     if arguments.positions == "attention":
-        raise Refusal('This version mines same-position edges only. Use positions="same".')
+        require_links(capture, capture.layers[0], capture.layers[-1])
     clusters = [cluster for ids in Scope.of(capture, arguments).numbering.clusters.values() for cluster in ids]
     return Admission([capture.record.id, *clusters], clusters)
 

@@ -1,10 +1,11 @@
 """Running discovery on a capture, and writing its report."""
 
+from mistudio_mcp.capture.links import LINK_WEIGHT
 from mistudio_mcp.capture.listing import usable_capture, why_stale
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.mining import Findings, Options, Partition, Table, mine, replicate
 from mistudio_mcp.discovery.pairs import FORMAT_VERSION, RunView, write_pairs
-from mistudio_mcp.discovery.partitions import load_partition
+from mistudio_mcp.discovery.partitions import load_partition, mediation_columns
 from mistudio_mcp.discovery.persistence import skip_shares
 from mistudio_mcp.discovery.results import next_step
 from mistudio_mcp.discovery.schemas import (
@@ -20,7 +21,7 @@ from mistudio_mcp.discovery.schemas import (
     UncoveredSeed,
 )
 from mistudio_mcp.discovery.scope import Scope
-from mistudio_mcp.evidence import SAME_POSITION_DISCLOSURE
+from mistudio_mcp.evidence import disclosure
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import leading, recorded
 from mistudio_mcp.store.files import require_disk_space
@@ -28,24 +29,32 @@ from mistudio_mcp.store.records import DiscoveryRecord, new_id
 
 FIRST_CANDIDATES = 10
 SHOWN_SEEDS = 30
+NULLS = {
+    "same": "within-document circular shift",
+    "attention": "the larger p of two within-document circular shifts, one of each unit, under unchanged attention",
+}
 
 
 def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
     capture = CaptureView(job.workspace, usable_capture(job.workspace, arguments.capture_run_id, arguments.force))
     scope = Scope.of(capture, arguments)
     job.progress(0.02, "Reading events.")
-    partition = load_partition(scope, heldout=False)
+    partition = load_partition(scope, False, arguments.positions)
     masks = scope.seed_masks()
     options = Options(arguments.s_min, arguments.fdr_q, arguments.max_candidates, arguments.null_shuffles, masks)
     findings = mine(partition, options, job.phase(0.08, 0.78, "Testing pairs."))
     uncovered = _uncovered(scope, partition, findings.survivors, arguments.s_min)
+    if arguments.positions == "attention":
+        job.progress(0.78, "Finding the heads.")
+        findings.survivors |= mediation_columns(capture, partition, findings.survivors)
     del partition
     progress = job.phase(0.78, 0.94, "Testing survivors on the held-out documents.")
-    heldout = load_partition(scope, heldout=True)
+    heldout = load_partition(scope, True, arguments.positions)
     table = findings.survivors
     table |= replicate(heldout, table, progress)
     job.progress(0.95, "Writing the results.")
-    table["skip_share"] = skip_shares(scope.numbering, table)
+    if arguments.positions == "same":
+        table["skip_share"] = skip_shares(scope.numbering, table)
 
     report = _report(scope, arguments, findings, uncovered, has_heldout=heldout.text.n_tokens > 0)
     record = DiscoveryRecord(
@@ -95,7 +104,7 @@ def _report(
 
     return Report(
         null_summary=NullSummary(
-            method="within-document circular shift, with analytic moments and exact p-values for the shortlist",
+            method=f"{NULLS[arguments.positions]}, with analytic moments and exact p-values for the shortlist",
             null_shuffles=arguments.null_shuffles,
             audited_pairs=audit.pairs if audit else 0,
             mean_ratio=audit.mean_ratio if audit else None,
@@ -131,9 +140,13 @@ def _report(
                 for at in capture.record.layers
             ],
             duplicate_windows_ignored=capture.record.n_duplicate_windows,
+            attention=(capture.record.attention or {}) | {"link_weight": LINK_WEIGHT}
+            if arguments.positions == "attention"
+            else None,
         ),
         uncovered_seeds=leading(uncovered[:SHOWN_SEEDS], 4500),
         n_uncovered_seeds=len(uncovered),
-        lag0_disclosure=SAME_POSITION_DISCLOSURE,
+        lag0_disclosure=disclosure([arguments.positions]),
+        positions=arguments.positions,
         stale_override=why_stale(capture.workspace, capture.record),
     )

@@ -7,21 +7,27 @@ from functools import cache, cached_property
 import numpy as np
 
 from mistudio_mcp.capture.firings import load_firings, usable_tokens
+from mistudio_mcp.capture.links import Head, Links, head_of, load_links
 from mistudio_mcp.capture.units import CaptureView, Unit
 from mistudio_mcp.discovery.controls import draw_matched, non_partners
 from mistudio_mcp.discovery.counting import Array, Firings
+from mistudio_mcp.discovery.mediation import NAMED_HEADS, NAMED_SHARE
 from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.store.files import digest
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A window in which both units of an edge fire on some token."""
+    """A window in which both units of an edge fire on some token, or on the two ends of a link."""
 
     window: int
     heldout: bool
     positions: list[int]
-    """Where the upstream unit fires."""
+    """Where the upstream unit fires, and is suppressed."""
+    read_positions: list[int]
+    """The same, or across positions the queries that are linked to those."""
+    example: tuple[int, int] | None = None
+    """Across positions: a key and a query on which the two units fire."""
 
 
 def own_stream(identity: str, *settings: object) -> np.random.Generator:
@@ -39,6 +45,25 @@ class EdgeSampler:
         self._firings = cache(lambda layer: Firings(load_firings(capture, layer, self._usable)))
         self._fired = cache(lambda unit: self._token_index[self.tokens(unit)])
         self._unit_values = cache(lambda unit: capture.events([unit])[unit][1])
+
+        self._between = cache(lambda up, down: self._links.between(up, down))
+
+    @cached_property
+    def _links(self) -> Links:
+        return load_links(self.capture, self._usable)
+
+    def links(self, edge: Edge) -> Links:
+        """Those that leave the upstream unit's tokens. A query on which it fires too is left out, since
+        suppressing it there could act without crossing positions."""
+        ups = self.tokens(edge.up)
+        links: Links = self._between(edge.up.layer, edge.down.layer).leaving(ups)
+        return links[~np.isin(links.query, ups)]
+
+    def leading_heads(self, edge: Edge) -> tuple[Head, ...]:
+        links = self.links(edge)
+        codes, counts = np.unique(links.head[np.isin(links.query, self.tokens(edge.down))], return_counts=True)
+        best = np.argsort(-counts, kind="stable")[:NAMED_HEADS]
+        return tuple(head_of(codes[n]) for n in best if counts[n] >= NAMED_SHARE * counts.max())
 
     @cached_property
     def _window_of(self) -> Array:
@@ -81,21 +106,40 @@ class EdgeSampler:
                 yield int(windows[n])
 
     def prompts(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Prompt]:
+        if edge.positions == "attention":
+            return self._prompts_across(edge, rng, heldout_first)
         together = np.intersect1d(self.tokens(edge.up), self.tokens(edge.down), assume_unique=True)
-        windows = self.windows_with(together, rng, heldout_first)
-        return (Prompt(w, bool(self.windows.heldout[w]), self.positions(w, edge.up)) for w in windows)
+        fired = ((w, self.positions(w, edge.up)) for w in self.windows_with(together, rng, heldout_first))
+        return (Prompt(window, bool(self.windows.heldout[window]), positions, positions) for window, positions in fired)
+
+    def _prompts_across(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Prompt]:
+        links = self.links(edge)
+        together = np.isin(links.query, self.tokens(edge.down))
+        for window in self.windows_with(np.unique(links.query[together]), rng, heldout_first):
+            here = self._window_of[links.query] == window
+            keys, queries = (
+                self._token_index[end[here]] - self.windows.starts[window] for end in (links.key, links.query)
+            )
+            first = int(together[here].argmax())
+            sources, read = np.unique(keys).tolist(), np.unique(queries).tolist()
+            yield Prompt(
+                window, bool(self.windows.heldout[window]), sources, read, (int(keys[first]), int(queries[first]))
+            )
 
     def controls(self, edge: Edge, n: int, rng: np.random.Generator) -> list[int]:
         """Upstream features that fire about as often as the edge's, and are no partners of its target."""
         upstream, downs = self._firings(edge.up.layer), self.tokens(edge.down)
+        if edge.positions == "attention":
+            links = self._between(edge.up.layer, edge.down.layer)
+            downs = np.unique(links.key[np.isin(links.query, downs, kind="table")])
         cofirings = np.bincount(upstream.by_token[downs].indices, minlength=len(upstream.counts))
         allowed = non_partners(upstream.counts, cofirings, len(downs), len(self._token_index))
         allowed[list(edge.up.features)] = False
         return draw_matched(upstream.counts, allowed, len(self.tokens(edge.up)), n, rng)
 
     def cofire_rate(self, edge: Edge) -> float | None:
-        """How often the downstream unit fires where the upstream one does."""
-        ups = self.tokens(edge.up)
+        """How often the downstream unit fires where the upstream one does, or on the queries linked to there."""
+        ups = np.unique(self.links(edge).query) if edge.positions == "attention" else self.tokens(edge.up)
         return float(np.isin(ups, self.tokens(edge.down)).mean()) if len(ups) else None
 
     def scale(self, unit: Unit) -> float:

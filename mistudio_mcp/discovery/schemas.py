@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.capture.units import UnitRef, UnitView
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 EdgeType = Literal["computed", "persistence", "attention_mediated"]
-TypeBasis = Literal["weights", "gradient", "intervention"]
+Positions = Literal["same", "attention"]
+TypeBasis = Literal["mode", "weights", "gradient", "intervention"]
 Ordering = Literal["coact", "attr"]
 CandidateKey = tuple[Index, Index | Id, Index, Index | Id]
 CandidateKeys = Annotated[list[CandidateKey], Field(min_length=1, max_length=200)]
@@ -23,8 +24,9 @@ class RunDiscovery(Arguments):
     """open: every pair. seeded: the upstream and downstream partners of `seed_refs`."""
     seed_refs: list[UnitRef] | None = Field(default=None, max_length=200)
     """The units to start from in seeded mode."""
-    positions: Literal["same", "attention"] = "same"
-    """same: both units fire on one token. This version refuses attention."""
+    positions: Positions = "same"
+    """same: both units fire on one token. attention: a head links an earlier token to a later one;
+    this needs a capture made with attention_capture."""
     s_min: int = Field(default=20, ge=1, lt=2**31)
     """The fewest co-firings for a pair to be ranked. They must also lie in 5 documents."""
     fdr_q: float = Field(default=0.05, gt=0, lt=1)
@@ -111,6 +113,8 @@ class Caps(Model):
     """Per layer: its features, its clusters, and the units that fire s_min times. No other cap applies."""
     duplicate_windows_ignored: int
     """Repeats of a window, which are counted once."""
+    attention: Json | None
+    """Across positions: the blocks and heads captured, their top_k keys, and the weight that makes a link."""
 
 
 class UncoveredSeed(UnitView):
@@ -159,6 +163,8 @@ class Report(Model):
     """Seeds without a partner (the first 30). In an open run at cluster granularity, each cluster is a seed."""
     n_uncovered_seeds: int
     """How many there are."""
+    positions: Positions
+    """The mode."""
     lag0_disclosure: str
     """What this mode cannot see."""
     stale_override: str | None
@@ -221,6 +227,10 @@ class Candidate(Model):
     """persistence: the skip connection explains half or more."""
     type_basis: TypeBasis
     """What the type rests on. From weights alone, `computed` says little."""
+    mediating_heads: list[tuple[int, int]] | None = Field(default=None, exclude_if=is_none)
+    """Across positions: [layer, head] of those that carry most of the co-firings, the leading one first."""
+    typical_distance: int | None = Field(default=None, exclude_if=is_none)
+    """Across positions: the median number of tokens between the two, capped at 255."""
     stats: Stats
     """From the discovery partition."""
     replicated_heldout: bool

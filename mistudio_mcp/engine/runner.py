@@ -21,7 +21,7 @@ from transformers import DynamicCache
 
 from mistudio_mcp.engine.devices import is_out_of_memory, release_cached_memory
 from mistudio_mcp.engine.interventions import Intervention, apply_interventions
-from mistudio_mcp.engine.model import Hooks, LanguageModel
+from mistudio_mcp.engine.model import Cells, Hook, LanguageModel, Point
 from mistudio_mcp.errors import Refusal
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
@@ -60,6 +60,8 @@ class Trial:
     variants: Sequence[Sequence[Intervention]]
     read_layer: int
     read_positions: Sequence[int]
+    held_heads: Sequence[tuple[int, int]] = ()
+    """Layers and numbers of heads that keep their clean output in every variant."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Reading:
 class GradientRequest:
     clean: CleanRun
     positions: Sequence[int]
-    """Where the gradient is taken and the objective is read."""
+    """Where the gradient is taken."""
+    read_positions: Sequence[int]
+    """Where the objective is read. None lies before all of `positions`."""
 
 
 class Runner:
@@ -132,7 +136,7 @@ class Runner:
         while True:
             # The shared tokens are not computed again, but each row has a copy of their keys and values.
             length = span.stop - span.start + span.start // 4
-            n_batches = math.ceil(len(rows) / max(1, self.batch_tokens // length))
+            n_batches = 1 if trial.held_heads else math.ceil(len(rows) / max(1, self.batch_tokens // length))
             size = math.ceil(len(rows) / n_batches)
             padded = [*rows, *[()] * (size * n_batches - len(rows))]
             try:
@@ -141,7 +145,7 @@ class Runner:
                     self._read_rows(trial, padded[n * size :][:size], start, span, prefix) for n in range(n_batches)
                 ]
             except (RuntimeError, MemoryError) as error:
-                self.halve_batches(error, size, length)
+                self.halve_batches(error, 1 if trial.held_heads else size, length)
             else:
                 values = torch.cat(parts)
                 return Reading(values[0], values[1 : len(rows)])
@@ -155,10 +159,12 @@ class Runner:
     def _read_rows(
         self, trial: Trial, rows: Sequence[Sequence[Intervention]], start: int, span: slice, prefix: DynamicCache | None
     ) -> Tensor:
-        hooks: Hooks = {
+        hooks: dict[tuple[int, Point], Hook] = {
             (layer, "output"): partial(apply_interventions, layer=layer, rows=rows, first_position=span.start)
             for layer in {intervention.layer for row in rows for intervention in row}
         }
+        for layer in {layer for layer, _ in trial.held_heads}:
+            hooks[layer, "heads"] = partial(self._as_in_first_row, [n for at, n in trial.held_heads if at == layer])
         if (cache := copy.deepcopy(prefix)) is not None:
             cache.batch_repeat_interleave(len(rows))
         tokens = trial.clean.tokens[span].expand(len(rows), -1)
@@ -169,33 +175,36 @@ class Runner:
         needed = None if (trial.read_layer, "output") in hooks else cells
         return self.model.run(tokens, trial.read_layer, hooks, resume=resume, needed=needed, cache=cache)[:, read]
 
+    def _as_in_first_row(self, heads: list[int], values: Tensor) -> Tensor:
+        by_head = values.reshape(*values.shape[:2], self.model.n_heads, -1).clone()
+        by_head[1:, :, heads] = by_head[:1, :, heads]
+        return by_head.reshape(values.shape)
+
     def gradients(
         self,
         requests: Sequence[GradientRequest],
         layer: int,
         read_layer: int,
         objective: Callable[[Sequence[int], Sequence[Tensor]], Tensor],
-    ) -> list[Tensor]:
-        """For each request, the gradients at `layer` and at `read_layer`: [2, positions, d_model].
+    ) -> list[tuple[Tensor, Tensor]]:
+        """For each request, the gradients at `layer` and at `read_layer`, each [its positions, d_model].
 
         `objective` gets the indices of some requests and their residuals at `read_layer`, and returns the
         sum of their objectives. Rows of a batch don't interact, so one backward pass serves them all.
         """
-        lengths = [1 + max(request.positions) for request in requests]
+        lengths = [1 + max(request.read_positions) for request in requests]
 
         @torch.enable_grad()
-        def run(indices: list[int]) -> dict[int, Tensor]:
+        def run(indices: list[int]) -> dict[int, tuple[Tensor, Tensor]]:
             cleans = [(requests[index].clean, lengths[index]) for index in indices]
             tokens = pad_sequence([clean.tokens[:n] for clean, n in cleans], batch_first=True)
             start = pad_sequence([clean.residuals[layer][:n] for clean, n in cleans], batch_first=True)
-            counts = [len(requests[index].positions) for index in indices]
-            rows = tokens.new_tensor([row for row, count in enumerate(counts) for _ in range(count)])
-            positions = tokens.new_tensor([position for index in indices for position in requests[index].positions])
-            resume = layer, start.requires_grad_()
-            read = self.model.run(tokens, read_layer, {}, resume=resume, needed=(rows, positions))[rows, positions]
+            sources, source_counts = _cells([requests[index].positions for index in indices], tokens)
+            cells, counts = _cells([requests[index].read_positions for index in indices], tokens)
+            read = self.model.run(tokens, read_layer, {}, resume=(layer, start.requires_grad_()), needed=cells)[cells]
             at_start, at_read = torch.autograd.grad(objective(indices, read.split(counts)), [start, read])
-            both = torch.stack([at_start[rows, positions], at_read]).float()
-            return dict(zip(indices, both.split(counts, dim=1), strict=True))
+            both = zip(at_start[sources].float().split(source_counts), at_read.float().split(counts), strict=True)
+            return dict(zip(indices, both, strict=True))
 
         return _in_order(self.in_batches(lengths, run))
 
@@ -224,6 +233,12 @@ class Runner:
             ) from error
         self.batch_tokens = n_rows * length // 2
         release_cached_memory(self.model.device)
+
+
+def _cells(positions: Sequence[Sequence[int]], like: Tensor) -> tuple[Cells, list[int]]:
+    """From each row's positions. Also gives how many each row has."""
+    rows, columns = like.new_tensor([(row, at) for row, own in enumerate(positions) for at in own]).unbind(1)
+    return (rows, columns), [len(own) for own in positions]
 
 
 def _in_order(parts: Iterator[dict[int, T]]) -> list[T]:

@@ -157,6 +157,12 @@ class EventStore:
             events = self._read_columns(path, ["window", "position", *columns])
             yield self.windows.starts[events["window"]] + events["position"], events
 
+    def attention(self, n_shards: int) -> Iterator[tuple[Array, Columns]]:
+        """Per shard, each row's query as an index into `windows.token_ids`, and the sidecar's columns."""
+        names = ["window", "position", "key_position", "layer", "head", "weight"]
+        for rows in (self._read_columns(self._part("attention", index), names) for index in range(n_shards)):
+            yield self.windows.starts[rows["window"]] + rows["position"], rows
+
     def write_features(self, layer: int, columns: Mapping[str, Any]) -> None:
         self._write(self._features_file(layer), columns)
 

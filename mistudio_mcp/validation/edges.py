@@ -14,7 +14,7 @@ from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
 from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
-from mistudio_mcp.evidence import ALPHA, SAME_POSITION_DISCLOSURE, Rung
+from mistudio_mcp.evidence import ALPHA, Rung, disclosure
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.attempts import record_attempt, standings
@@ -95,7 +95,10 @@ def _store(
         job, manifest_id, KIND, arguments, provenance, sections, headline, arguments.run_id, arguments.circuit_id
     )
 
-    shown = leading(edges, min(MOST_CHARACTERS, CHARACTERS_PER_20_EDGES * max(20, len(edges)) // 20))
+    shown = leading(
+        edges,
+        min(MOST_CHARACTERS, CHARACTERS_PER_20_EDGES * max(20, arguments.k, len(arguments.candidate_keys or [])) // 20),
+    )
     advice = call("reproduce_validation", manifest_id=manifest_id)
     if arguments.circuit_id:
         advice = call("get_circuit", circuit_id=arguments.circuit_id)
@@ -107,7 +110,7 @@ def _store(
     return ValidationResult(
         manifest_id=manifest_id,
         capture_run_id=selection.capture.record.id,
-        lag0_disclosure=SAME_POSITION_DISCLOSURE,
+        lag0_disclosure=disclosure(edge.positions for edge in tests),
         edges=shown,
         total=len(edges),
         next=advice,

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 
 from mistudio_mcp import evidence
 from mistudio_mcp.assets.lexicon import lexicon_of
+from mistudio_mcp.capture.links import marked, with_marks
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
@@ -18,6 +19,7 @@ from mistudio_mcp.validation.verdict import Effect, Measurements, summarize
 
 SHOWN_HISTORY = 20
 SHOWN_CONTEXT = 24
+SHOWN_EXAMPLE = 300
 
 
 @dataclass
@@ -47,10 +49,13 @@ class Experiment:
                     document=windows.document[prompt.window].item(),
                     heldout=prompt.heldout,
                     used_by_attribution=was_used,
-                    text=lexicon.decode(tokens[: prompt.positions[-1] + 1][-SHOWN_CONTEXT:]),
-                    read_on=[lexicon.vocabulary[token] for token in tokens[prompt.positions]],
+                    text=with_marks(marked(sampler.capture, tokens, *prompt.example))
+                    if prompt.example
+                    else lexicon.decode(tokens[: prompt.positions[-1] + 1][-SHOWN_CONTEXT:]),
+                    read_on=[lexicon.vocabulary[token] for token in tokens[prompt.read_positions]],
                     tokens=tokens.tolist(),
                     positions=prompt.positions,
+                    read_positions=prompt.read_positions,
                 )
             )
             if len(fresh) == arguments.prompts_per_edge:
@@ -66,14 +71,13 @@ class Experiment:
             kept_activations=means if arguments.baseline == "mean" else [0.0] * len(means),
             null_features=sampler.controls(edge, arguments.null_samples, rng),
             scale=sampler.scale(edge.down),
+            mediating_heads=list(edge.heads or sampler.leading_heads(edge)) if edge.positions == "attention" else None,
         )
         return cls(edge, target.type, arguments, design, prompts, sampler.cofire_rate(edge))
 
     @property
     def obstacle(self) -> str | None:
         """Why the edge cannot be tested."""
-        if self.type == "attention_mediated":
-            return "this version tests same-position edges only"
         if len(self.prompts) < MIN_PROMPTS:
             return f"the two fire together in {len(self.prompts)} distinct contexts, and {MIN_PROMPTS} are needed"
         if len(self.design.null_features) < MIN_NULL_SAMPLES:
@@ -84,7 +88,9 @@ class Experiment:
 
     @property
     def effect(self) -> Effect | None:
-        return summarize(self.measured, self.design.scale) if self.measured else None
+        return (
+            summarize(self.measured, self.design.scale, self.edge.positions == "attention") if self.measured else None
+        )
 
     @property
     def passed(self) -> bool | None:
@@ -101,6 +107,7 @@ class Experiment:
         texts = sorted((prompt.tokens, prompt.positions) for prompt in self.prompts)
         draw = digest(texts, self.design.null_features, self.arguments.baseline)
         details = {**asdict(effect), "n_prompts": len(self.prompts), "cofire_rate": self.cofire_rate}
+        details |= {"mediating_heads": self.design.mediating_heads} if self.design.mediating_heads else {}
         return Attempt(
             Rung.VALIDATED, manifest_id, draw, bool(self.passed), effect.meets_defaults, self._strict, details
         )
@@ -123,6 +130,8 @@ class Experiment:
             passed=bool(self.passed),
             reason=self._reason(standing),
             n_prompts=n,
+            mediating_heads=self.design.mediating_heads,
+            example=self.prompts[0].text[:SHOWN_EXAMPLE] if self.design.mediating_heads and n else None,
             heldout_share=sum(prompt.heldout for prompt in self.prompts) / n if n else None,
             cofire_rate=self.cofire_rate,
             rung=standing.rung,

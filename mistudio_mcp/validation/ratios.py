@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mistudio_mcp.evidence import ALPHA
+from mistudio_mcp.evidence import ALPHA, ROUNDING_FLOOR
 from mistudio_mcp.store.events import Array
-from mistudio_mcp.validation.verdict import ROUNDING_FLOOR
 
 RESAMPLES = 2000
 LEAST_SPAN = 0.05

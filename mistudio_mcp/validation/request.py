@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
@@ -66,12 +67,14 @@ def _from_circuit(circuit: Circuit, arguments: ValidateEdges) -> Selection:
     if foreign := [list(key) for key in arguments.candidate_keys or [] if key not in keys]:
         raise Refusal(f"{foreign[0]} is not an edge of circuit {circuit.record.id}. get_circuit lists its edges.")
     targets = [
-        Target(Edge(link.up, link.down, link.identity or ""), link.type, link.standing)
+        Target(link.edge, link.type, link.standing)
         for link, key in zip(circuit.links, keys, strict=True)
         if arguments.edge_type in (None, link.type) and key in (arguments.candidate_keys or keys)
     ]
     if not targets:
         raise Refusal(f"Circuit {circuit.record.id} has no such edges to test. Add edges with update_circuit.")
+    for edge in (target.edge for target in targets if target.edge.positions == "attention"):
+        require_links(capture, edge.up.layer, edge.down.layer)
     return Selection(capture, {SELECTED: targets})
 
 
@@ -82,4 +85,10 @@ def admit(workspace: Workspace, arguments: ValidateEdges) -> Admission:
     if arguments.run_id:
         scores = workspace.catalog.get(DiscoveryRecord, arguments.run_id).last_attribution_task
         return Admission(needs, scores if "attr" in selection.orderings else None)
-    return Admission(needs, [needs, [link.identity for link in Circuit.load(workspace, needs[0]).links]])
+    return Admission(
+        needs,
+        [
+            needs,
+            [(link.identity, link.stated.key, link.edge.heads) for link in Circuit.load(workspace, needs[0]).links],
+        ],
+    )

@@ -8,7 +8,7 @@ from mistudio_mcp.assets.provenance import Delta
 from mistudio_mcp.capture.units import UnitView
 from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType, Survival
 from mistudio_mcp.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
-from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 ManifestKind = Literal[
     "edge_validation",
@@ -90,7 +90,13 @@ class EdgeResult(Model):
     relative_drop: Number | None = None
     """The drop as a share of the clean activation."""
     direct_share: Number | None = None
-    """The part of the drop that the skip connection carries; null without a clear drop."""
+    """The part of the drop that the skip connection carries; null without a clear drop, or across positions."""
+    head_share: Number | None = Field(default=None, exclude_if=is_none)
+    """Across positions, given a clear drop: the part that goes when the mediating heads keep their clean output."""
+    mediating_heads: list[tuple[int, int]] | None = Field(default=None, exclude_if=is_none)
+    """Across positions: [layer, head] of each."""
+    example: str | None = Field(default=None, exclude_if=is_none)
+    """Across positions: a passage with the source token and then the target token marked."""
     n_prompts: int
     """Prompts used, each from another document."""
     heldout_share: Number | None

@@ -1,6 +1,7 @@
 """The experiment on one edge. It needs only what a manifest holds, so reproduction runs the same code."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ class Design(Model):
     """What is left of each upstream feature: 0, or its corpus mean."""
     null_features: list[int]
     scale: float
+    mediating_heads: list[tuple[int, int]] | None = None
+    """Set for an edge across positions."""
 
 
 class PromptDesign(Model):
@@ -28,10 +31,11 @@ class PromptDesign(Model):
     heldout: bool
     used_by_attribution: bool
     text: str
-    """The end of the prompt, for a reader."""
+    """For a reader: the end of the prompt, or across positions a key and its query in their context."""
     read_on: list[str]
     tokens: list[int]
     positions: list[int]
+    read_positions: list[int]
 
 
 @torch.no_grad()
@@ -45,7 +49,7 @@ def suppress(
     """Subtracts the upstream contribution and never decodes again, so the SAE's error stays as it was.
     Each null feature's direction is subtracted on the same tokens with the same norm."""
     up, down = saes[design.up_layer], saes[design.down_layer]
-    cleans = runner.clean_runs([p.tokens[: p.positions[-1] + 1] for p in prompts], [design.up_layer])
+    cleans = runner.clean_runs([p.tokens[: p.read_positions[-1] + 1] for p in prompts], [design.up_layer])
     rows = []
     for number, (prompt, clean) in enumerate(zip(prompts, cleans, strict=True)):
         residual = clean.residuals[design.up_layer][prompt.positions]
@@ -54,13 +58,17 @@ def suppress(
             [Intervention(design.up_layer, prompt.positions, "subtract", vectors)]
             for vectors in up.matched_vectors(contribution, design.null_features)
         ]
-        (reading,) = runner.read([Trial(clean, variants, design.down_layer, prompt.positions)])
-        skip_only = reading.clean.float() - contribution
-        states = torch.cat([reading.clean[None].float(), skip_only[None], reading.edited.float()])
-        totals = [down.unit_activation(part, design.down_features).sum(-1) for part in states.split(32)]
-        rows.append(torch.cat(totals).cpu().numpy())
+        trial = Trial(clean, variants, design.down_layer, prompt.read_positions)
+        (reading,) = runner.read([trial])
+        if design.mediating_heads is None:
+            direct = reading.clean.float() - contribution
+        else:
+            (held,) = runner.read([replace(trial, variants=variants[:1], held_heads=design.mediating_heads)])
+            direct = reading.clean.float() + (held.edited[0].float() - held.clean.float())
+        states = torch.cat([reading.clean[None].float(), direct[None], reading.edited.float()])
+        rows.append(torch.cat([down.unit_activation(part, design.down_features).sum(-1) for part in states.split(32)]))
         progress((number + 1) / len(prompts))
-    values = np.array(rows, np.float64)
+    values = torch.stack(rows).cpu().numpy().astype(np.float64)
     drops = values[:, :1] - values[:, 1:]
-    n_tokens = np.array([len(prompt.positions) for prompt in prompts])
+    n_tokens = np.array([len(prompt.read_positions) for prompt in prompts])
     return Measurements(n_tokens, values[:, 0], drops[:, 1], drops[:, 0], drops[:, 2:])

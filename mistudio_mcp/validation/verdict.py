@@ -7,20 +7,18 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 
 from mistudio_mcp.discovery.controls import rank_test
 from mistudio_mcp.discovery.counting import Array
-from mistudio_mcp.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION
-
-ROUNDING_FLOOR = 1e-4
-"""A change under this share of the clean activation is taken for floating-point noise."""
+from mistudio_mcp.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """One row a prompt. Activations and drops are summed over the tokens where the upstream unit fired."""
+    """One row a prompt. Activations and drops are summed over the tokens read."""
 
     n_tokens: Array
     clean: Array
     drop: Array
     direct_drop: Array
+    """Through the skip connection alone or, across positions, with the mediating heads held clean."""
     null_drops: Array
     """[prompts, null features]"""
 
@@ -35,6 +33,7 @@ class Effect:
     rise_consistency: float
     relative_drop: float
     direct_share: float | None
+    head_share: float | None = None
 
     def shortfall(self, sign_fraction: float, min_effect: float) -> str | None:
         """Why the edge does not pass, or None if it does."""
@@ -55,14 +54,14 @@ class Effect:
         return self.shortfall(DEFAULT_SIGN_FRACTION, DEFAULT_MIN_EFFECT) is None
 
 
-def summarize(measured: Measurements, scale: float) -> Effect:
+def summarize(measured: Measurements, scale: float, across_positions: bool = False) -> Effect:
     per_unit = float(measured.n_tokens.sum()) * scale
     drop, clean = float(measured.drop.sum()), float(measured.clean.sum())
     null_effects = measured.null_drops.sum(axis=0) / per_unit
     p_value, threshold = rank_test(drop / per_unit, null_effects)
     relative_drop = drop / clean if clean > 0 else 0.0
     noise = ROUNDING_FLOOR * measured.clean
-    is_clear = relative_drop >= DEFAULT_MIN_EFFECT
+    share = float(measured.direct_drop.sum()) / drop if relative_drop >= DEFAULT_MIN_EFFECT else None
     return Effect(
         effect_size=drop / per_unit,
         null_effects=null_effects.tolist(),
@@ -71,7 +70,8 @@ def summarize(measured: Measurements, scale: float) -> Effect:
         sign_consistency=float(np.mean(measured.drop > noise)),
         rise_consistency=float(np.mean(measured.drop < -noise)),
         relative_drop=relative_drop,
-        direct_share=float(measured.direct_drop.sum()) / drop if is_clear else None,
+        direct_share=None if across_positions else share,
+        head_share=1 - share if across_positions and share is not None else None,
     )
 
 

@@ -41,13 +41,17 @@ def write_graph(scene: Scene) -> bytes:
     found = capture.events(node.member.unit for node in scene.nodes)
     events = [found[node.member.unit] for node in scene.nodes]
     best = _best_token(events, len(windows.token_ids))
+    anchors: dict[int, int] = {}
+    if across := [(arrow, found) for arrow, found in zip(scene.arrows, scene.crossings, strict=True) if found]:
+        arrow, crossing = across[-1]
+        best, anchors = crossing.query, {arrow.up: crossing.key}
     window = int(windows.containing(best))
     start, end = windows.starts[window : window + 2]
 
     nodes: list[Json] = []
     for number, (node, (tokens, values)) in enumerate(zip(scene.nodes, events, strict=True)):
         here = np.flatnonzero((tokens >= start) & (tokens < end))
-        event = min(here, key=lambda n: abs(tokens[n] - best), default=None)
+        event = min(here, key=lambda n: abs(tokens[n] - anchors.get(number, best)), default=None)
         position, unit = int((best if event is None else tokens[event]) - start), node.member.unit
         layer = _place(circuit.saes[unit.layer])[1]
         name = f"{layer}_cluster{number}" if unit.cluster_id else f"{layer}_{unit.features[0]}"

@@ -53,6 +53,8 @@ class _Drawing:
         width = max(LEAST_WIDTH, layout.width)
         self._title = chop_cells(scene.name, int(width / 10.5))
         self._footer = chop_cells(self._citations(), int(width / 6.2))
+        if any(arrow.via for arrow in scene.arrows):
+            self._footer.insert(0, "A tag marks an edge between tokens, with its leading head as layer.head.")
         top = 24 * len(self._title) + 62
         bottom = layout.height + 16 + LINE * (len(scene.styles) + 1 + len(self._footer))
         self._size = width + 2 * MARGIN, top + bottom + 2 * MARGIN
@@ -104,10 +106,17 @@ class _Drawing:
             self._line(Path(shortened, [Path.MOVETO, *[Path.CURVE4] * (len(points) - 1)]), arrow.style, arrow.width)
             head = [(x, y), (x - 10, y - 3 - arrow.width / 2), (x - 10, y + 3 + arrow.width / 2)]
             self._axes.add_patch(Polygon(head, color=arrow.style.colour, lw=0))
+            if arrow.via:
+                start = points[0]
+                box = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": arrow.style.colour, "lw": 0.8}
+                x, y = (start[0] + points[3][0]) / 2, (start[1] + points[3][1]) / 2
+                self._text(x, y, arrow.via.partition(" ")[0], 9, ha="center", bbox=box)
         for node, (x, y) in zip(scene.nodes, layout.corners, strict=True):
             fill = "#fdf3df" if node.member.member_kind == "cluster_ref" else "#f2f5f9"
-            box = FancyBboxPatch((x, y), NODE_WIDTH, NODE_HEIGHT, "round,pad=0,rounding_size=6", fc=fill, ec="#9aa5b1")
-            self._axes.add_patch(box)
+            frame = FancyBboxPatch(
+                (x, y), NODE_WIDTH, NODE_HEIGHT, "round,pad=0,rounding_size=6", fc=fill, ec="#9aa5b1"
+            )
+            self._axes.add_patch(frame)
             self._text(x + 8, y + 11, node.title, 9.5, MUTED)
             for number, line in enumerate(node.lines):
                 self._text(x + 8, y + 26 + 14 * number, line, 11)

@@ -10,9 +10,10 @@ from mistudio_mcp.capture.examples import Example, top_examples
 from mistudio_mcp.capture.units import SHOWN_TOKENS, interleaved
 from mistudio_mcp.circuits.circuit import Circuit, Link
 from mistudio_mcp.circuits.definition import Member, name_of
+from mistudio_mcp.circuits.pictures.crossings import Crossing, strongest_crossings
 from mistudio_mcp.circuits.pictures.layout import arrange
 from mistudio_mcp.circuits.views import top_tokens
-from mistudio_mcp.evidence import CLAIMED, NOT_VALIDATED, SAME_POSITION_DISCLOSURE, Rung, language_warning
+from mistudio_mcp.evidence import CLAIMED, NOT_VALIDATED, Rung, disclosure, language_warning
 
 LINE_CELLS = 27
 EXAMPLES = 6
@@ -91,10 +92,22 @@ class Arrow:
         return SUGGESTED if link.rung == Rung.ATTRIBUTION else UNVERIFIED if link.claimed_rung else ASSOCIATED
 
     @property
+    def via(self) -> str | None:
+        """For an edge across positions, its heads."""
+        if self.link.type != "attention_mediated":
+            return None
+        return " ".join(f"{layer}.{number}" for layer, number in self.link.measured().heads) or "attention"
+
+    @property
     def facts(self) -> Facts:
         link, stated = self.link, self.link.stated
         cited = f", {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
         facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}"), ("Type", link.type)]
+        if self.via:
+            distance = (stated.type_signals or {}).get("typical_distance")
+            facts.append(
+                ("Carried by", self.via + (f"; typical distance {distance}" if isinstance(distance, int) else ""))
+            )
         if link.claimed_rung:
             facts.append(
                 ("Claimed, not measured", f"rung {link.claimed_rung}, effect size {figure(stated.effect_size)}")
@@ -115,11 +128,12 @@ class Arrow:
         draws = set()
         for attempt in link.standing.at(Rung.VALIDATED):
             test = attempt.details
+            share, tokens = ("head", "the linked tokens") if self.via else ("direct", "the upstream one's tokens")
             outcome = (
                 f"{link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])} against a null of "
                 f"{figure(test['null_threshold'])}; a drop in {test['sign_consistency']:.0%} of {test['n_prompts']} "
-                f"prompts; direct share {figure(test['direct_share'], '.0%')}; the downstream unit fires on "
-                f"{test['cofire_rate']:.0%} of the upstream one's tokens; {attempt.source_id}"
+                f"prompts; {share} share {figure(test[f'{share}_share'], '.0%')}; the downstream unit fires on "
+                f"{test['cofire_rate']:.0%} of {tokens}; {attempt.source_id}"
             )
             facts.append(("The same intervention again" if attempt.draw in draws else "Intervention", outcome))
             draws.add(attempt.draw)
@@ -177,6 +191,11 @@ class Scene:
         events = capture.events(units)
         return [top_examples(capture, *events[unit], EXAMPLES) for unit in units]
 
+    @cached_property
+    def crossings(self) -> list[Crossing | None]:
+        """Per arrow across positions, its strongest example. None for the others, or without a capture."""
+        return strongest_crossings(self.circuit.capture, [arrow.link.edge for arrow in self.arrows])
+
     @property
     def facts(self) -> Facts:
         circuit, definition = self.circuit, self.circuit.definition
@@ -228,7 +247,7 @@ class Scene:
             )
         if warning := language_warning(f"{definition.name} {definition.narrative or ''}", circuit.rung):
             facts.append(("Wording", warning))
-        return [*facts, ("Limit", SAME_POSITION_DISCLOSURE)]
+        return [*facts, ("Limit", disclosure(link.edge.positions for link in circuit.links))]
 
 
 def _ratio(name: str, value: float | None, interval: list[float] | None) -> str:

@@ -7,8 +7,9 @@ TOOLS = [
         "run_circuit_discovery",
         "Discover candidate edges",
         "Mine a capture for pairs of features on different layers that fire together beyond chance: every "
-        "pair, or the partners of seeds. Candidates are associations (rung 0) on the same token (lag 0); "
-        "edges between tokens are not seen. Read the report before the candidates. A job.",
+        "pair, or the partners of seeds. Candidates are associations (rung 0) on the same token (lag 0) or, "
+        'with positions="attention", across one attention link. '
+        "Read the report before the candidates. A job.",
         schemas.RunDiscovery,
         schemas.DiscoveryResult,
         CIRCUITS,
@@ -16,7 +17,7 @@ TOOLS = [
     Tool(
         "get_discovery_results",
         "Read a discovery run",
-        "Read a run's report and page through its same-token (lag 0) candidates, each with all its evidence. "
+        "Read a run's report and page through its candidates (lag 0 unless attention_mediated), with their evidence. "
         "Describe a candidate only in its rung_language. Without a run_id, list the runs.",
         schemas.GetDiscoveryResults,
         schemas.DiscoveryResults,

@@ -7,7 +7,7 @@ TOOLS = [
     job_tool(
         "validate_circuit_edges",
         "Validate edges",
-        "Test same-token (lag 0) edges by intervention: suppress the upstream feature, and compare the drop "
+        "Test lag 0 or attention edges by intervention: suppress the upstream feature, and compare the drop "
         "of the downstream one with that from unrelated directions. This alone earns rung 2, "
         f"{Rung.VALIDATED.language}. Every attempt is kept, and most must pass. A job.",
         schemas.ValidateEdges,
