@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check install
+.PHONY: demo test bench check install
 
 demo: install
 	$(BIN)/mistudio-mcp demo $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+bench: install
+	$(BIN)/python -m tools.bench $(ARGS)
 
 check: install
 	$(BIN)/ruff check .

@@ -43,7 +43,10 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
     files = stamp(paths)
     fingerprint = _fingerprint(folder, files)
     job.progress(0.6, "Loading the model.")
-    model = job.device.model(fingerprint, folder, arguments.dtype)
+    configuration = _settings(folder / "config.json")
+    saved_as = configuration.get("dtype") or configuration.get("torch_dtype")
+    dtype = job.device.dtype_for(saved_as) if arguments.dtype == "auto" else arguments.dtype
+    model = job.device.model(fingerprint, folder, dtype)
     record = ModelRecord(
         id=new_id("model"),
         arguments=recorded(arguments),
@@ -52,7 +55,7 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         weights_folder=str(folder),
         files=files,
         fingerprint=fingerprint,
-        dtype=arguments.dtype,
+        dtype=dtype,
         architecture=model.architecture,
         n_layers=len(model.blocks),
         n_heads=model.n_heads,
@@ -62,7 +65,7 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         blocks_path=model.blocks_path,
     )
     # The same weights keep their id wherever they now lie, so that their SAEs and captures still apply.
-    for known in job.catalog.find(ModelRecord, fingerprint=fingerprint, dtype=arguments.dtype):
+    for known in job.catalog.find(ModelRecord, fingerprint=fingerprint, dtype=dtype):
         record.id, record.created_at = known.id, known.created_at
     save_lexicon(job.staging(record.id), model)
     job.keep(record)
@@ -70,6 +73,8 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         model_id=record.id,
         n_layers=record.n_layers,
         d_model=record.d_model,
+        n_heads=record.n_heads,
+        dtype=dtype,
         revision=revision,
         next=f"{call('list_assets', kind='published_sae', model_id=record.id)} shows SAEs for register_sae. "
         "If there are none, call register_dataset and train_sae.",

@@ -17,8 +17,8 @@ class RegisterModel(Arguments):
     """A Hugging Face id, such as EleutherAI/pythia-70m-deduped, or a folder in that format."""
     revision: Name | None = None
     """A hub branch, tag or commit. Default: main."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Of the model's weights. SAE arithmetic is always float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto: bfloat16 on CUDA for a model saved that way, else float32. SAE arithmetic is always float32."""
 
 
 class RegisteredModel(Result):
@@ -28,6 +28,10 @@ class RegisteredModel(Result):
     """Blocks. Layer L is the output of block L, from 0."""
     d_model: int
     """The width of the residual stream."""
+    n_heads: int
+    """In each block."""
+    dtype: str
+    """Of the weights, as loaded."""
     revision: str | None
     """The hub commit; null for a folder."""
 

@@ -79,16 +79,27 @@ class Recorder:
             events[captured.layer] = _on_host(
                 window=window[at], position=position[at], feature=encoding.feature[fired], value=encoding.value[fired]
             )
-            # In float64, since the variance is a small difference of these when the mean is large.
-            seen = sae.view(residual[counted]).cpu().double()
+            totals = torch.stack(
+                [
+                    counted.sum(),
+                    active.sum(),
+                    (error_norm.square() * counted).sum(),
+                    (sae.scale(residual) * counted).sum(),
+                ]
+            )
+            # In float64, since the variance is a small difference of these when the mean is large. MPS lacks it.
+            seen = (sae.view(residual) * counted[:, None]).to("cpu" if residual.is_mps else residual.device).double()
+            n_tokens, n_active, squared_error, scale, squared_norm, *total = torch.cat(
+                [totals.to(seen.device), seen.flatten().dot(seen.flatten())[None], seen.sum(0)]
+            ).tolist()
             sums[str(captured.layer)] = {
-                "tokens": len(seen),
+                "tokens": round(n_tokens),
                 "events": len(fired),
-                "active": int(active.sum()),
-                "residual": seen.sum(0).tolist(),
-                "squared_norm": float(seen.square().sum()),
-                "squared_error": float(error_norm[counted].square().sum()),
-                "scale": float(sae.scale(residual)[counted].sum()),
+                "active": round(n_active),
+                "residual": total,
+                "squared_norm": squared_norm,
+                "squared_error": squared_error,
+                "scale": scale,
             }
         counted_grid = torch.zeros_like(batch.tokens, dtype=torch.bool).index_put((row, position), counted)
         attention = _attended(batch, window_of_row, counted_grid, self._attention) if self._attention else None

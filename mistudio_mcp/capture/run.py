@@ -6,6 +6,8 @@
 4. Summarise each feature, and mark the capture complete.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from mistudio_mcp.assets.datasets import read_documents
@@ -115,12 +117,16 @@ def _claim(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> Captu
 def _write_missing_shards(job: Job, store: EventStore, recorder: Recorder, estimate: Estimate) -> None:
     store.remove_partial_files()
     starts = store.windows.starts / len(store.windows.token_ids)
-    for index, chosen in enumerate(shards(store.windows)):
-        if not store.has_shard(index):
-            start, end = starts[chosen.start], starts[chosen.stop]
-            require_disk_space(store.folder, estimate.bytes * (1 - start), f"{_SMALLER} for a smaller capture")
-            progress = job.phase(0.07 + 0.9 * start, 0.07 + 0.9 * end, "Capturing.")
-            store.write_shard(index, recorder.record(chosen, progress))
+    with ThreadPoolExecutor(1) as writer:  # Writes one shard while the next is computed.
+        writing = writer.submit(lambda: None)
+        for index, chosen in enumerate(shards(store.windows)):
+            if not store.has_shard(index):
+                start, end = starts[chosen.start], starts[chosen.stop]
+                require_disk_space(store.folder, estimate.bytes * (1 - start), f"{_SMALLER} for a smaller capture")
+                shard = recorder.record(chosen, job.phase(0.07 + 0.9 * start, 0.07 + 0.9 * end, "Capturing."))
+                writing.result()
+                writing = writer.submit(store.write_shard, index, shard)
+        writing.result()
 
 
 def _finish(job: Job, request: CaptureRequest, record: CaptureRecord, store: EventStore) -> None:

@@ -22,6 +22,7 @@ async def steering_demo(session: Session, capture: Json, theme: str) -> None:
     where = {"capture_run_id": capture["capture_run_id"], "layer": layer["layer"]}
     if not (found := (await session.call("search_features", **where, query=theme))["features"][:FEATURES]):
         raise Refusal(f"No feature responds to {theme!r}. Give --theme a word that is common in the corpus.")
+    found = [await session.call("get_feature", **where, feature_idx=feature["feature_idx"]) for feature in found]
     members = [
         {
             "layer": layer["layer"],
@@ -38,7 +39,7 @@ async def steering_demo(session: Session, capture: Json, theme: str) -> None:
     arguments = {"artifact": {"kind": "circuit", **named}, "dials": DIALS, "prompts": PROMPTS, "max_tokens": 50}
     recorded = await session.job("Record transcripts", "record_steering_samples", **arguments)
 
-    tokens = {f"{f['layer']}:{f['feature_idx']}": " ".join(map(repr, f["top_tokens"])) for f in found}
+    tokens = {f"{f['layer']}:{f['feature_idx']}": " ".join(map(repr, f["top_tokens"][:4])) for f in found}
     show_facts(session.console, f"Features for {theme!r}", tokens)
     for transcript in recorded["transcripts"]:
         texts = {"unsteered": transcript["unsteered_output"]}

@@ -42,6 +42,7 @@ from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
 CONTROLS = 20
 MIN_PROMPTS = 3
 CACHED_TOKENS = 16_384
+ENCODED_TOGETHER = 64
 
 
 @dataclass
@@ -111,9 +112,9 @@ def measure(
                 edges, requests = [item[0].edge for item in items], [item[2] for item in items]
                 objective = partial(_downstream_total, saes[read_layer], edges, partial(progress, done / total))
                 gradients = runner.gradients(requests, layer, read_layer, objective)
-                for (scoring, prompt, request), gradient in zip(items, gradients, strict=True):
-                    residual = request.clean.residuals[layer][prompt.positions]
-                    scoring.sums[prompt.window] = _dot(saes[layer], scoring, residual, gradient)
+                for start in range(0, len(items), ENCODED_TOGETHER):
+                    part = slice(start, start + ENCODED_TOGETHER)
+                    _add_sums(saes[layer], layer, items[part], gradients[part])
                 done += len(items)
 
 
@@ -130,10 +131,24 @@ def _downstream_total(
     return torch.cat(values).sum()
 
 
-def _dot(sae: SaeAdapter, scoring: Scoring, residual: Tensor, gradient: tuple[Tensor, Tensor]) -> Array:
-    vectors = sae.matched_vectors(sae.contribution(residual, scoring.edge.up.features), scoring.controls)
-    skipped = gradient[1] if scoring.edge.positions == "same" else 0
-    return torch.cat([vectors * gradient[0], vectors[:1] * skipped]).sum((1, 2)).cpu().numpy()
+def _add_sums(
+    sae: SaeAdapter,
+    layer: int,
+    items: Sequence[tuple[Scoring, Prompt, GradientRequest]],
+    gradients: Sequence[tuple[Tensor, Tensor]],
+) -> None:
+    residuals = [request.clean.residuals[layer][prompt.positions] for _, prompt, request in items]
+    encodings, sums = sae.activations(torch.cat(residuals)).split(list(map(len, residuals))), []
+    for (scoring, _, _), residual, encoded, (at_source, at_read) in zip(
+        items, residuals, encodings, gradients, strict=True
+    ):
+        vectors = sae.matched_vectors(
+            sae.contribution(residual, scoring.edge.up.features, encoded=encoded), scoring.controls
+        )
+        skipped = at_read if scoring.edge.positions == "same" else 0
+        sums.append(torch.cat([vectors * at_source, vectors[:1] * skipped]).sum((1, 2)))
+    for (scoring, prompt, _), values in zip(items, torch.cat(sums).cpu().split(list(map(len, sums))), strict=True):
+        scoring.sums[prompt.window] = values.numpy()
 
 
 def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:

@@ -60,11 +60,12 @@ class Firings:
 
     def __init__(self, by_token: sparse.csr_array) -> None:
         self.by_token = by_token
-        self.by_unit: sparse.csr_array = by_token.T.tocsr()
-        self.counts: Array = np.diff(self.by_unit.indptr).astype(np.int64)
+        by_unit = by_token.T.tocsr()
+        self._starts, self._tokens = by_unit.indptr, by_unit.indices
+        self.counts: Array = np.diff(self._starts).astype(np.int64)
 
     def tokens(self, unit: int) -> Array:
-        tokens: Array = self.by_unit.indices[self.by_unit.indptr[unit] : self.by_unit.indptr[unit + 1]]
+        tokens: Array = self._tokens[self._starts[unit] : self._starts[unit + 1]]
         return tokens
 
 

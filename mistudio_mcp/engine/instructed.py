@@ -1,4 +1,4 @@
-"""An instruction model that is only asked questions. It may be an encoder-decoder, and takes no hooks."""
+"""An instruction model that is only asked to choose between replies. It may be an encoder-decoder, and takes no hooks."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from mistudio_mcp.engine.chat import chat_tokens, plain_tokens
 from mistudio_mcp.engine.loading import load_tokenizer, load_weights, loading
@@ -41,12 +40,3 @@ class InstructionModel:
             logits = self._network(input_ids=tokens, use_cache=False, **start).logits[0, -1]
         scores = logits[[plain_tokens(self._tokenizer, reply)[0] for reply in replies]]
         return int(scores.argmax()) if int((scores == scores.max()).sum()) == 1 else None
-
-    @torch.no_grad()
-    def reply(self, prompt: str, max_tokens: int) -> str:
-        tokens, greedy = self._tokens(prompt), GenerationConfig(do_sample=False, max_new_tokens=max_tokens)
-        with fast_products(self._device):
-            output = self._network.generate(tokens, greedy, attention_mask=torch.ones_like(tokens))[0]
-        return str(
-            self._tokenizer.decode(output[0 if self._is_seq2seq else tokens.shape[1] :], skip_special_tokens=True)
-        ).strip()

@@ -37,6 +37,10 @@ class Residents:
         """With their sizes, the least recently used first."""
         self._in_use: set[object] = set()
 
+    def dtype_for(self, saved_as: object) -> str:
+        is_native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bfloat16" if saved_as == "bfloat16" and is_native else "float32"
+
     def model(self, fingerprint: str, folder: Path, dtype: str) -> LanguageModel:
         def size() -> int:
             with loading(folder):

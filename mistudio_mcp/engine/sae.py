@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from sae_lens import SAE
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding_bag, linear, normalize
 
 from mistudio_mcp.engine.products import fast_products
 
 ARCHITECTURES = ("standard", "gated", "jumprelu", "topk")
 NORMALIZATIONS = ("none", "layer_norm", "constant_norm_rescale")
+TOP_GROUP = 16
 OUTLIER_FACTOR = 5.0
 """A token whose norm is above this many times the layer's median is an outlier, which no SAE models."""
 
@@ -36,6 +37,16 @@ def without_loading_advice() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r"\s*This SAE has non-empty model_from_pretrained_kwargs")
         yield
+
+
+def _top_indices(scores: Tensor, k: int) -> Tensor:
+    """The top k lie in the k groups with the highest maxima, and on a CPU maxima cost far less than selection."""
+    n_groups, rest = divmod(scores.shape[1], TOP_GROUP)
+    if rest or n_groups < 4 * k or not scores.is_cpu:
+        return scores.topk(k, sorted=False).indices
+    groups = scores.view(-1, TOP_GROUP, n_groups).amax(1).topk(k, sorted=False).indices
+    candidates = (groups[:, :, None] + n_groups * torch.arange(TOP_GROUP)).flatten(1)
+    return candidates.gather(1, scores.gather(1, candidates).topk(k, sorted=False).indices)
 
 
 class SaeAdapter:
@@ -79,9 +90,16 @@ class SaeAdapter:
             return torch.where(norm == 0, 1.0, norm / seen.shape[-1] ** 0.5)
         return torch.ones_like(seen[..., 0])
 
-    def contribution(self, residual: Tensor, features: Sequence[int], keep: Sequence[float] | None = None) -> Tensor:
-        """What `features` add to the residual in model units, beyond the activations in `keep`."""
-        activations = self.activations(residual)[..., list(features)]
+    def contribution(
+        self,
+        residual: Tensor,
+        features: Sequence[int],
+        keep: Sequence[float] | None = None,
+        encoded: Tensor | None = None,
+    ) -> Tensor:
+        """What `features` add to the residual in model units, beyond the activations in `keep`.
+        `encoded` has all its activations, if they are at hand."""
+        activations = (self.activations(residual) if encoded is None else encoded)[..., list(features)]
         if keep is not None:
             activations = activations - activations.new_tensor(keep)
         return activations @ self.decoder[list(features)] * self.scale(residual)[..., None]
@@ -98,9 +116,7 @@ class SaeAdapter:
 
     def encode(self, residual: Tensor) -> Encoding:
         """For residuals of shape [tokens, d_model]. Decodes from the active features alone."""
-        activations = self.activations(residual)
-        token, feature = activations.nonzero(as_tuple=True)
-        value = activations[token, feature]
+        token, feature, value = self._active(residual)
         offsets = torch.searchsorted(token.contiguous(), torch.arange(len(residual), device=token.device))
         decoded = embedding_bag(feature, self.decoder, offsets, mode="sum", per_sample_weights=value)
         seen = self.view(residual)
@@ -108,6 +124,21 @@ class SaeAdapter:
         if self._normalization == "layer_norm":
             error = error - seen.mean(-1, keepdim=True)
         return Encoding(token, feature, value, error)
+
+    def _active(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.sae.cfg.architecture() != "topk":
+            activations = self.activations(residual)
+            token, feature = activations.nonzero(as_tuple=True)
+            return token, feature, activations[token, feature]
+        # sae-lens would scatter the k values into a dense array, only for them to be searched for again.
+        with fast_products(residual.device):
+            scores = linear(self.sae.process_sae_in(self.view(residual)), self.sae.W_enc.T, self.sae.b_enc)
+        if self._rescaled:
+            scores *= self.sae.get_W_dec_norm()
+        features = _top_indices(scores, self.sae.cfg.k).sort().values
+        values = scores.gather(1, features)
+        token, slot = (values > 0).nonzero(as_tuple=True)
+        return token, features[token, slot], values[token, slot]
 
     def encoder(self) -> Tensor:
         """Per feature, the slope of its activation while it is active, for a scale of 1."""

@@ -8,8 +8,6 @@ from mistudio_mcp.schema import Json
 from mistudio_mcp.steering.facts import FACTS
 from mistudio_mcp.steering.schemas import Probe
 
-TOPICS = ("geography", "animals", "planets", "food", "colors", "music", "history", "sports")
-
 
 @dataclass(frozen=True)
 class Case:

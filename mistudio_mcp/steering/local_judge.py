@@ -3,10 +3,8 @@
 import json
 from collections.abc import Sequence
 
-import numpy as np
-
 from mistudio_mcp.engine.instructed import InstructionModel
-from mistudio_mcp.steering.judge import TOPICS, Case
+from mistudio_mcp.steering.judge import Case
 from mistudio_mcp.steering.schemas import Probe
 
 
@@ -27,10 +25,6 @@ class LocalJudge:
         return None if choice is None else choice == 0
 
     def propose(self, n: int, avoid: Sequence[str], seed: int) -> list[Probe]:
-        """A small model told to avoid words takes them up, so the caller filters."""
-        probes = []
-        for topic in np.random.default_rng(seed).permutation(TOPICS)[:n]:
-            question = self._model.reply(f"Write a simple trivia question about {topic}.", 30)
-            if question.endswith("?") and (answer := self._model.reply(question, 10)):
-                probes.append(Probe(prompt=question, expected=answer))
-        return probes
+        """None, so the bank is used. Most of what a model this small takes for a fact is false, and a small steered
+        model can share the error: the cliff would then be the dial at which it starts to be right."""
+        return []

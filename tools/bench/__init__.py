@@ -1,0 +1,1 @@
+"""The benchmark: each stage beside the usual way of doing it."""

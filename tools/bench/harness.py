@@ -1,0 +1,63 @@
+"""Running jobs in this process, and measuring their time and memory."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from mistudio_mcp import registry
+from mistudio_mcp.jobs.executor import Executor
+from mistudio_mcp.schema import Json
+from mistudio_mcp.server.tools import TOOLS
+from mistudio_mcp.store.manifests import read_payload
+from mistudio_mcp.store.records import ManifestRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+@dataclass
+class Cost:
+    seconds: float = 0
+    peak_gb: float = 0
+    """The whole process's resident size."""
+
+
+@contextmanager
+def measured() -> Iterator[Cost]:
+    cost, done, process = Cost(), threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            cost.peak_gb = max(cost.peak_gb, process.memory_info().rss / 1e9)
+
+    threading.Thread(target=watch, daemon=True).start()
+    started = time.perf_counter()
+    try:
+        yield cost
+    finally:
+        cost.seconds = time.perf_counter() - started
+        done.set()
+
+
+class Bench:
+    def __init__(self, home: Path, readable: list[Path], device: str) -> None:
+        self.workspace = Workspace(home, readable)
+        self.executor = Executor(self.workspace, device)
+        self.costs: dict[str, Cost] = {}
+
+    def job(self, tool: str, **arguments: object) -> Json:
+        parsed = next(t for t in TOOLS if t.name == tool).parse(arguments)
+        with measured() as self.costs[tool]:
+            task = registry.submit(self.executor, tool, parsed)
+            while task.active:
+                time.sleep(0.05)
+                task = self.executor.tasks.get(task.id)
+        if task.result is None:
+            raise SystemExit(f"{tool} {task.status}: {task.error}")
+        return task.result
+
+    def manifest(self, result: Json) -> Json:
+        return read_payload(self.workspace, self.workspace.catalog.get(ManifestRecord, result["manifest_id"]))
