@@ -21,10 +21,20 @@ AllowDirs = Annotated[
     str | None, typer.Option(help="Folders that tools may read, joined as in PATH. Overrides MISTUDIO_ALLOW_DIRS.")
 ]
 Categories = Annotated[str | None, typer.Option(help="circuits, genetics or both. Overrides MISTUDIO_CATEGORIES.")]
+CacheGb = Annotated[float | None, typer.Option(help="For models that stay loaded. Overrides MISTUDIO_CACHE_GB.")]
+JudgeEndpoint = Annotated[str | None, typer.Option(help="An OpenAI-compatible URL. Overrides MISTUDIO_JUDGE_ENDPOINT.")]
+JudgeModel = Annotated[str | None, typer.Option(help="The judge's model. Overrides MISTUDIO_JUDGE_MODEL.")]
+JudgeAllow = Annotated[str | None, typer.Option(help="Other endpoints, with commas. Overrides MISTUDIO_JUDGE_ALLOW.")]
+JudgeTimeout = Annotated[float | None, typer.Option(help="Seconds a try. Overrides MISTUDIO_JUDGE_TIMEOUT.")]
 
 
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+def _settings(context: typer.Context) -> Settings:
+    """Flags count before a command and after it."""
+    flags = [*context.find_root().params.items(), *context.params.items()]
+    given: dict[str, Any] = {
+        name: value for name, value in flags if name in Settings.model_fields and value is not None
+    }
+    return Settings(**given)
 
 
 @contextmanager
@@ -47,6 +57,11 @@ def main(
     device: Device = None,
     allow_dirs: AllowDirs = None,
     categories: Categories = None,
+    cache_gb: CacheGb = None,
+    judge_endpoint: JudgeEndpoint = None,
+    judge_model: JudgeModel = None,
+    judge_allow: JudgeAllow = None,
+    judge_timeout: JudgeTimeout = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """An MCP server for circuit research. Without a command it serves stdio."""
@@ -54,7 +69,6 @@ def main(
         typer.echo(__version__)
         raise typer.Exit
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
-    context.obj = _given(home=home, device=device, allow_dirs=allow_dirs, categories=categories)
     if context.invoked_subcommand is None:
         serve(context)
 
@@ -72,11 +86,15 @@ def serve(
     device: Device = None,
     allow_dirs: AllowDirs = None,
     categories: Categories = None,
+    cache_gb: CacheGb = None,
+    judge_endpoint: JudgeEndpoint = None,
+    judge_model: JudgeModel = None,
+    judge_allow: JudgeAllow = None,
+    judge_timeout: JudgeTimeout = None,
 ) -> None:
     """Serve MCP over stdio or streamable HTTP."""
-    flags = _given(home=home, device=device, allow_dirs=allow_dirs, categories=categories, allow_hosts=allow_hosts)
     with _plain_errors():
-        settings = Settings(**context.obj | flags)
+        settings = _settings(context)
         if transport == "http":
             from mistudio_mcp.server.http import serve_http
 
@@ -110,7 +128,7 @@ def demo(
     with _plain_errors():
         if genetics and steering:
             raise Refusal("Give --genetics or --steering, one at a time.")
-        settings = Settings(**context.obj | _given(home=home, device=device))
+        settings = _settings(context)
         run_demo(
             settings,
             "genetics" if genetics else "steering" if steering else "circuits",
@@ -119,3 +137,13 @@ def demo(
             sae or [],
             theme,
         )
+
+
+@app.command()
+def doctor(context: typer.Context, home: Home = None, device: Device = None, allow_dirs: AllowDirs = None) -> None:
+    """Check the installation, and print a client configuration to paste."""
+    from mistudio_mcp.doctor import examine
+
+    with _plain_errors():
+        healthy = examine(_settings(context), typer.echo)
+    raise typer.Exit(0 if healthy else 1)

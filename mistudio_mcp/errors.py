@@ -7,3 +7,9 @@ class Refusal(Exception):
 
 class Cancelled(BaseException):
     """Unwinds a job that is no longer wanted. Not an Exception, so that libraries let it through."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocators raise a RuntimeError, each in its own words."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

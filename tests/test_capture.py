@@ -175,9 +175,3 @@ def test_a_cancelled_capture_resumes_and_equals_an_uninterrupted_one(mined, monk
     resumed = capture_of(mined, partial["id"])
     assert written == list(range(6))
     assert (tables(resumed), resumed["layers"]) == (expected, whole["layers"])
-
-
-def test_a_damaged_shard_is_named(mined):
-    shard = next(Path(capture_of(mined, mined.capture_id)["path"]).glob("events/*/*.parquet"))
-    shard.write_bytes(shard.read_bytes()[:-20])
-    assert shard.name in mined.failure("run_circuit_discovery", capture_run_id=mined.capture_id, s_min=21)

@@ -7,9 +7,11 @@ from mistudio_mcp.assets.sites import require_layer
 from mistudio_mcp.capture.schemas import AttentionCapture, StartCapture
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.jobs.tasks import Task
 from mistudio_mcp.schema import Json
+from mistudio_mcp.store.events import EventStore
 from mistudio_mcp.store.files import digest
-from mistudio_mcp.store.records import DatasetRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.records import CaptureRecord, DatasetRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 
@@ -36,7 +38,14 @@ class CaptureRequest:
 
 def admit(workspace: Workspace, arguments: StartCapture) -> Admission:
     request = resolve(workspace, arguments)
-    return Admission([request.model.id, request.dataset.id, *(sae.id for sae in request.saes)])
+
+    def is_whole(task: Task) -> bool:
+        records = (workspace.catalog.get(CaptureRecord, capture_id) for capture_id in task.outputs)
+        return all(
+            record.complete and EventStore(workspace.folder(record)).looks_whole(record.bytes) for record in records
+        )
+
+    return Admission([request.model.id, request.dataset.id, *(sae.id for sae in request.saes)], still_holds=is_whole)
 
 
 def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:

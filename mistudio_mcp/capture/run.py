@@ -2,7 +2,7 @@
 
 1. Sample documents, cut them into windows, and split them 80/20.
 2. Probe: fix the thresholds, check the SAEs, estimate the cost. Unconfirmed calls stop here.
-3. Write one shard after another. A repeated call skips those that exist.
+3. Write one shard after another. A repeated call skips those that are whole, and so also repairs.
 4. Summarise each feature, and mark the capture complete.
 """
 
@@ -48,8 +48,8 @@ def capture(job: Job, arguments: StartCapture) -> CaptureResult:
     record = _claim(job, request, plan, probe)
     if not record.complete:
         store = EventStore(job.workspace.folder(record))
-        if not store.has_shard(0):
-            store.write_windows(plan.windows)
+        store.drop_damaged(record.n_shards, list(record.fingerprints), bool(record.attention))
+        store.write_windows(plan.windows)
         recorder = Recorder(runner, saes, record.layers, record.attention, store.windows)
         _write_missing_shards(job, store, recorder, probe.estimate)
         _finish(job, request, record, store)
@@ -103,8 +103,9 @@ def _claim(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> Captu
     with job.catalog.transaction():
         earlier = job.catalog.find(CaptureRecord, plan_key=request.plan_key)
         record = earlier[0] if earlier else _new_record(job, request, plan, probe)
-        if record.complete:
+        if record.complete and EventStore(job.workspace.folder(record)).looks_whole(record.bytes):
             return record
+        record.complete = False
         if record.task_id != job.task_id and Tasks(job.workspace).get(record.task_id).active:
             raise Refusal(f"Task {record.task_id} is making this capture. Follow it with get_task_status.")
         if not earlier:

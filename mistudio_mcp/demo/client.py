@@ -17,6 +17,8 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.settings import Settings
 
+_PASSED_ON = ("home", "device", "cache_gb", "judge_endpoint", "judge_model", "judge_timeout")
+
 
 class Session:
     def __init__(self, client: Client, console: Console) -> None:
@@ -64,8 +66,11 @@ async def connect(settings: Settings, readable: Sequence[Path], console: Console
     """The server's own output goes to demo.log in the home."""
     environment = {
         **os.environ,  # The SDK passes on almost nothing unless asked, and the hub's settings are needed.
-        "MISTUDIO_HOME": str(settings.home),
-        "MISTUDIO_DEVICE": settings.device,
+        **{
+            f"MISTUDIO_{name.upper()}": str(value)
+            for name in _PASSED_ON
+            if (value := getattr(settings, name)) is not None
+        },
         "MISTUDIO_CATEGORIES": "circuits,genetics",
         "MISTUDIO_ALLOW_DIRS": os.pathsep.join(map(str, [*readable, *(settings.allow_dirs or [])])),
     }

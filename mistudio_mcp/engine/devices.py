@@ -37,13 +37,6 @@ def require_memory(device: torch.device, needed: float, what: str, advice: str) 
         )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has its own type for this; MPS and the CPU allocator raise RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in ("out of memory", "can't allocate memory", "not enough memory")
-    )
-
-
 def release_cached_memory(device: torch.device) -> None:
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()

@@ -1,4 +1,4 @@
-"""An instruction model that is only asked to choose between replies. It may be an encoder-decoder, and takes no hooks."""
+"""An instruction model that only chooses between replies. It may be an encoder-decoder, and takes no hooks."""
 
 from collections.abc import Sequence
 from pathlib import Path

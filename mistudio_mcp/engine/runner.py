@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from mistudio_mcp.engine.devices import is_out_of_memory, release_cached_memory
+from mistudio_mcp.engine.devices import release_cached_memory
 from mistudio_mcp.engine.interventions import Intervention, apply_interventions
 from mistudio_mcp.engine.model import Cells, Hook, LanguageModel, Point
-from mistudio_mcp.errors import Refusal
+from mistudio_mcp.errors import Refusal, is_out_of_memory
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
 

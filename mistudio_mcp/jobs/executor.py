@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from mistudio_mcp.errors import Cancelled, Refusal
-from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.jobs.failures import explain_failure
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.jobs.lease import DeviceLease
 from mistudio_mcp.jobs.tasks import Task, Tasks
@@ -90,7 +90,7 @@ class Executor:
                 self._fail(task_id, str(refusal))
             except Exception as error:
                 logger.exception("Task %s failed", task_id)
-                self._fail(task_id, f"Unexpected failure; the server's log has more. {describe_failure(error)}")
+                self._fail(task_id, explain_failure(error))
 
     def _run(self, task_id: str, work: Work) -> None:
         if not self.tasks.update(task_id, status="running", message="Loading libraries."):

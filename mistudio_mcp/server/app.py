@@ -11,9 +11,10 @@ from mcp.server import Server, ServerRequestContext
 
 from mistudio_mcp import __version__
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import describe_failure
 from mistudio_mcp.jobs.executor import Executor
+from mistudio_mcp.jobs.failures import explain_failure
 from mistudio_mcp.server.howto import pages
+from mistudio_mcp.server.prompts import WORKFLOWS
 from mistudio_mcp.server.tool import Call
 from mistudio_mcp.server.tools import TOOLS
 from mistudio_mcp.settings import Category
@@ -52,7 +53,7 @@ def create_server(executor: Executor, categories: Set[Category]) -> Server[Any]:
             return _error(str(refusal))
         except Exception as error:
             logger.exception("%s failed", params.name)
-            return _error(f"{params.name} failed; the server's log has more. {describe_failure(error)}")
+            return _error(explain_failure(error))
         content: list[types.ContentBlock] = [
             types.ImageContent(data=base64.b64encode(png).decode(), mime_type="image/png")
             for png in getattr(result, "images", [])
@@ -60,12 +61,24 @@ def create_server(executor: Executor, categories: Set[Category]) -> Server[Any]:
         content.append(types.TextContent(text=result.model_dump_json()))
         return types.CallToolResult(content=content, structured_content=result.model_dump(mode="json"))
 
+    workflows = {workflow.name: workflow for workflow in WORKFLOWS if workflow.category in {"core", *categories}}
+
+    async def list_prompts(_context: Context, _params: object) -> types.ListPromptsResult:
+        return types.ListPromptsResult(prompts=[workflow.listing() for workflow in workflows.values()])
+
+    async def get_prompt(_context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
+        if params.name not in workflows:
+            raise MCPError(types.INVALID_PARAMS, f"The prompts are: {', '.join(workflows)}.")
+        return workflows[params.name].message(params.arguments or {})
+
     return Server(
         "mistudio-mcp",
         version=__version__,
         instructions=INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_prompts=list_prompts,
+        on_get_prompt=get_prompt,
         on_list_resources=_list_resources,
         on_read_resource=_read_resource,
     )

@@ -77,6 +77,12 @@ async def wait_for(context: Call, task: Task, seconds: float) -> Task:
     return task
 
 
+def without_waiting(given: BaseModel) -> BaseModel:
+    """A job tool's parsed arguments, as its stage takes them."""
+    own: type[BaseModel] = type(given).__bases__[-1]
+    return own.model_construct(**{field: getattr(given, field) for field in own.model_fields})
+
+
 def job_tool(
     name: str,
     title: str,
@@ -88,8 +94,7 @@ def job_tool(
 ) -> Tool:
     async def handler(context: Call, given: Any) -> BaseModel:
         deadline = time.monotonic() + given.wait_seconds
-        request = arguments.model_construct(**{field: getattr(given, field) for field in arguments.model_fields})
-        task = await run_sync(registry.submit, context.executor, name, request)
+        task = await run_sync(registry.submit, context.executor, name, without_waiting(given))
         return view(await wait_for(context, task, deadline - time.monotonic()))
 
     with_wait = create_model(arguments.__name__, __base__=(Waiting, arguments))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,8 @@ from mistudio_mcp.store.files import atomically, digest
 FORMAT_VERSION = 1
 COUNTED, SPECIAL, OUTLIER = 0, 1, 2
 """A token's `status`. Only counted tokens have events and enter statistics."""
+
+_DAMAGED = "damaged"
 
 Array = NDArray[Any]
 Columns = dict[str, Array]
@@ -104,9 +107,11 @@ class EventStore:
             with pq.ParquetFile(path, page_checksum_verification=True) as file:
                 return file.read(columns)
         except (OSError, pa.ArrowInvalid) as error:
+            with suppress(OSError):
+                (self.folder / _DAMAGED).touch()
             raise Refusal(
-                f"The capture file {path} is missing or damaged. Remove the capture with delete_asset and "
-                "call start_circuit_capture again."
+                f"The capture file {path} is missing or damaged. To repair it, call start_circuit_capture with the "
+                "`arguments` that list_circuit_captures shows."
             ) from error
 
     def _read_columns(self, path: Path, columns: Sequence[str]) -> Columns:
@@ -173,6 +178,21 @@ class EventStore:
     def write_description(self, text: str) -> None:
         with atomically(self.folder / "capture.json") as partial:
             partial.write_text(text, encoding="utf-8")
+
+    def looks_whole(self, size: int) -> bool:
+        """Without reading it: no reader has met damage, and it has the size that it was finished with."""
+        return not (self.folder / _DAMAGED).exists() and self.bytes() == size
+
+    def drop_damaged(self, n_shards: int, layers: Sequence[int], has_attention: bool) -> None:
+        """Reads every shard, and takes the mark of being whole from those that are not."""
+        tables = ["tokens", *(f"events/layer={layer}" for layer in layers), *["attention"] * has_attention]
+        for index in filter(self.has_shard, range(n_shards)):
+            try:
+                for table in tables:
+                    self._read(self._part(table, index))
+            except Refusal:
+                self._part("tokens", index).unlink()
+        (self.folder / _DAMAGED).unlink(missing_ok=True)
 
     def remove_partial_files(self) -> None:
         for path in self.folder.rglob(".*.partial"):

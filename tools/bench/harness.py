@@ -13,6 +13,7 @@ from mistudio_mcp import registry
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.schema import Json
 from mistudio_mcp.server.tools import TOOLS
+from mistudio_mcp.server.waiting import without_waiting
 from mistudio_mcp.store.manifests import read_payload
 from mistudio_mcp.store.records import ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
@@ -49,7 +50,7 @@ class Bench:
         self.costs: dict[str, Cost] = {}
 
     def job(self, tool: str, **arguments: object) -> Json:
-        parsed = next(t for t in TOOLS if t.name == tool).parse(arguments)
+        parsed = without_waiting(next(t for t in TOOLS if t.name == tool).parse(arguments))
         with measured() as self.costs[tool]:
             task = registry.submit(self.executor, tool, parsed)
             while task.active:
