@@ -19,6 +19,7 @@ def plain_endpoint(url: str) -> str:
     if (
         parts.scheme not in ("http", "https")
         or not parts.hostname
+        or parts.port == 0
         or "@" in parts.netloc
         or parts.query
         or parts.fragment

@@ -82,7 +82,8 @@ def test_the_recorder_gives_calibrations_text_and_marks_the_band(agent, steerabl
 def test_a_reproduction_compares_and_never_clamps(agent, steerable, judge):
     circuit = steerable()
     manifest_id = circuit.calibrate()["manifest_id"]
-    before = agent.call("update_circuit", **circuit.named, budget={"intensity_range": [0, 2]})
+    assert "outside" in agent.call("update_circuit", **circuit.named, budget={"intensity_range": [0, 2]})["notes"][0]
+    before = circuit.get()
     again = agent.job("reproduce_calibration", manifest_id=manifest_id)
     assert (again["within_tolerance"], {d["name"]: d["delta"] for d in again["deltas"]}) == (
         True,
@@ -134,10 +135,13 @@ def test_a_weak_judge_is_reported_and_an_earlier_band_stays(steerable, judge):
         (lambda case: "INCORRECT" if case["expected"] == "a0" else honest(case), "contains the expected"),
     ]:
         judge.grade = grade
-        result = circuit.calibrate(probes=PROBES)
+        result = circuit.calibrate()
         assert (result["calibration_status"], result["calibration"]) == ("judge_unreliable", None)
         assert reason in result["reason"]
-    assert (circuit.get()["calibration"], circuit.get()["calibration_status"]) == (band, "judge_unreliable")
+    assert (circuit.get()["calibration"], circuit.get()["calibration_status"]) == (
+        band | {"later_status": "judge_unreliable"},
+        "judge_unreliable",
+    )
 
 
 def test_probes_that_the_model_cannot_answer_are_replaced(agent, steerable, judge):
@@ -248,7 +252,9 @@ def test_a_local_judge_that_knows_nothing_is_unreliable(agent, steerable, data):
         ("Incorrect. The correct answer is Paris.", False),
         ("Correct answer: Paris. The output is wrong.", None),
         ("CORRECT or INCORRECT", None),
-        ("Correct, but it then says Rome.", None),
+        ("CORRECT. It rambles but names Paris.", True),
+        ("CORRECT\r\nIt does.", True),
+        ("Correct: no", None),
         ("It isn't correct", None),
         ("", None),
     ],
@@ -271,3 +277,32 @@ def test_the_search_brackets_any_band_within_its_budget(onset, cliff, budget):
 def test_verdicts_that_come_back_are_reported_and_the_first_failure_bounds_the_band():
     result = find_cliff(lambda dials: [not 0.8 < dial < 1.3 for dial in dials], 0.1, 10)
     assert (result.dial, result.non_monotone) == (pytest.approx(0.8, abs=0.01), True)
+
+
+def test_a_strong_circuit_gets_its_low_band_and_advice(steerable):
+    result = steerable(onset=0.002, cliff=0.05).calibrate()
+    assert result["calibration"]["onset"] < result["calibration"]["cliff"] <= 0.05
+    assert "lower the strengths" in result["reason"]
+
+
+def test_a_plain_request_avoids_proxies_and_a_trickling_reply_times_out(agent, steerable, judge, monkeypatch):
+    circuit = steerable()
+    with scripted_judge() as proxy:
+        for name, value in {"http_proxy": proxy.url.removesuffix("/v1"), "no_proxy": "", "NO_PROXY": ""}.items():
+            monkeypatch.setenv(name, value)
+        assert (circuit.calibrate()["calibration_status"], proxy.seen) == ("calibrated", [])
+    agent.executor.workspace.judges.judge_timeout, judge.trickle = 0.2, 1000
+    assert "within 0.2 s" in agent.failure("calibrate_circuit_strength", **circuit.named)
+
+
+def test_reordering_that_changes_the_vector_retires_the_band_and_outdates_transcripts(agent, steerable):
+    circuit = steerable()
+    cluster = {"layer": 0, "cluster_name": "strong", "expanded_members": [{"feature_idx": THEME, "strength": 4}]}
+    members = agent.call("update_circuit", **circuit.named, members=[*circuit.get()["members"], cluster])["members"]
+    circuit.calibrate()
+    assert "outside the range" in agent.refusal("update_circuit", **circuit.named, budget={"intensity": 1.9})
+    assert agent.job(
+        "record_steering_samples", artifact={"kind": "circuit", **circuit.named}, dials=[1], prompts=["q0"]
+    )["current"]
+    assert agent.call("update_circuit", **circuit.named, members=members[::-1])["calibration"] is None
+    assert agent.call("get_steering_samples", **circuit.named)["records"][0]["current"] is False

@@ -186,6 +186,7 @@ def test_a_damaged_capture_is_named_and_repaired_by_the_same_call(mined, damage,
             else content[:4] + bytes(b ^ 1 for b in content[4:-1500]) + content[-1500:]
         )
     assert path.name in mined.failure("run_circuit_discovery", capture_run_id=mined.capture_id, s_min=21)
+    assert capture_of(mined, mined.capture_id)["status"] == "damaged"
     assert mined.job("start_circuit_capture", **capture["arguments"])["capture_run_id"] == mined.capture_id
     assert tables(capture) == expected
     assert mined.discover(mined.capture_id, s_min=21)

@@ -1,5 +1,6 @@
-"""Every tool on seeded inputs drawn from its own schema, with real ids among them."""
+"""Every tool on seeded inputs drawn from its own schema, with real ids among them. FUZZ_SEED draws others."""
 
+import os
 import random
 from collections import Counter
 
@@ -67,7 +68,7 @@ class Inputs:
         return self.rng.choice(TEXTS)
 
 
-def test_no_input_crashes_hangs_or_gets_an_empty_error(agent, files, seed=0):
+def test_no_input_crashes_hangs_or_gets_an_empty_error(agent, files):
     ids = run_every_job(agent, files, agent.job)
     feature = f"feature:{ids['sae_id']}"
     known = {name: [value] for name, value in ids.items()} | {
@@ -92,7 +93,7 @@ def test_no_input_crashes_hangs_or_gets_an_empty_error(agent, files, seed=0):
         "max_tokens": [1, 2, 30, 600],
         "judge_model": [str(files.model)],
     }
-    inputs, outcomes = Inputs(known, seed), Counter()
+    inputs, outcomes = Inputs(known, int(os.environ.get("FUZZ_SEED", "0"))), Counter()
     for tool in sorted(agent.tools(), key=lambda tool: tool.name in LAST):
         for _ in range(CALLS_PER_TOOL):
             arguments = inputs.object(tool.input_schema)

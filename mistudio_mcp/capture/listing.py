@@ -54,8 +54,9 @@ def _summary(workspace: Workspace, capture: CaptureRecord) -> CaptureSummary:
     if not capture.complete:
         unmeasured = {"events": 0, "l0": None, "variance_explained": None}
         layers = [layer.model_copy(update=unmeasured) for layer in layers]
+    finished = "damaged" if EventStore(folder).is_marked_damaged else "completed"
     return CaptureSummary(
-        status="completed" if capture.complete else Tasks(workspace).get(capture.task_id).status,
+        status=finished if capture.complete else Tasks(workspace).get(capture.task_id).status,
         stale=stale is not None,
         stale_reason=stale,
         bytes=capture.bytes if capture.complete else EventStore(folder).bytes(),

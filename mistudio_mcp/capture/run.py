@@ -123,7 +123,7 @@ def _write_missing_shards(job: Job, store: EventStore, recorder: Recorder, estim
         for index, chosen in enumerate(shards(store.windows)):
             if not store.has_shard(index):
                 start, end = starts[chosen.start], starts[chosen.stop]
-                require_disk_space(store.folder, estimate.bytes * (1 - start), f"{_SMALLER} for a smaller capture")
+                require_disk_space(store.folder, estimate.bytes * (end - start), f"{_SMALLER} for a smaller capture")
                 shard = recorder.record(chosen, job.phase(0.07 + 0.9 * start, 0.07 + 0.9 * end, "Capturing."))
                 writing.result()
                 writing = writer.submit(store.write_shard, index, shard)

@@ -99,7 +99,7 @@ class CaptureSummary(Model):
     id: str
     """The capture_run_id."""
     status: str
-    """completed, or the status of the task that last worked on it."""
+    """completed, damaged, or the status of the task that last worked on it."""
     stale: bool
     """Whether an SAE has changed since."""
     stale_reason: str | None

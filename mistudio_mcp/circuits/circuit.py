@@ -6,7 +6,15 @@ from functools import cached_property
 from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.capture.listing import readable_capture
 from mistudio_mcp.capture.units import CaptureView, Unit
-from mistudio_mcp.circuits.definition import Attribution, CircuitDefinition, CircuitEdge, Member, Position, name_of
+from mistudio_mcp.circuits.definition import (
+    Attribution,
+    Calibration,
+    CircuitDefinition,
+    CircuitEdge,
+    Member,
+    Position,
+    name_of,
+)
 from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.schemas import EdgeType
 from mistudio_mcp.errors import Refusal
@@ -216,6 +224,16 @@ class Circuit:
         """An imported one is only a claim."""
         calibration = self.definition.calibration
         return calibration is not None and calibration.manifest_ref in self.record.calibration_manifests
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The band, with the status of any later calibration that did not give one."""
+        band, status = self.definition.calibration, self.calibration_status
+        return (
+            band
+            if band is None or status in ("calibrated", "claimed")
+            else band.model_copy(update={"later_status": status})
+        )
 
     @property
     def calibration_status(self) -> str | None:

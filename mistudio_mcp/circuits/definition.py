@@ -1,6 +1,7 @@
 """miStudio's circuit definition, version 1, and the rules that every circuit keeps."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
@@ -36,6 +37,18 @@ _HEADS = TypeAdapter(list[tuple[Index, Index]])
 
 def name_of(key: Key) -> str:
     return f"{key[0]}:{key[1]}"
+
+
+def signed_strengths(features: Iterable[tuple[int, ProfileMember]]) -> list[Json]:
+    """A negative strength or sign subtracts, and so do both. A feature that two members hold counts once."""
+    strengths: dict[tuple[int, int], float] = {}
+    for layer, feature in features:
+        sign = -1 if feature.strength < 0 or feature.sign < 0 else 1
+        strengths.setdefault((layer, feature.feature_idx), sign * abs(feature.strength))
+    return [
+        {"layer": layer, "feature_idx": index, "strength": strengths[layer, index]}
+        for layer, index in sorted(strengths)
+    ]
 
 
 class Member(Part):
@@ -264,6 +277,9 @@ class CircuitDefinition(Part):
         for member in self.members:
             layers.setdefault(member.layer, set()).update(member.unit.features)
         return {layer: sorted(layers[layer]) for layer in sorted(layers)}
+
+    def strengths(self) -> list[Json]:
+        return signed_strengths((member.layer, feature) for member in self.members for feature in member.features)
 
     def document(self) -> Json:
         return self.model_dump(mode="json")

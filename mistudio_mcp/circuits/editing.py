@@ -4,8 +4,9 @@ from mistudio_mcp.assets.interchange import ModelRef, SaeRef, parse
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.definition import CircuitDefinition, CircuitEdge
 from mistudio_mcp.circuits.drafting import MemberDrafter, draft_edge, draft_saes, one_model
-from mistudio_mcp.circuits.schemas import CircuitResult, SaeInput, UpdateCircuit
+from mistudio_mcp.circuits.schemas import BudgetInput, CircuitResult, SaeInput, UpdateCircuit
 from mistudio_mcp.circuits.views import show
+from mistudio_mcp.errors import Refusal
 from mistudio_mcp.store.records import CircuitRecord, ModelRecord, SaeRecord, now
 from mistudio_mcp.store.workspace import Workspace
 
@@ -30,9 +31,21 @@ def update(workspace: Workspace, arguments: UpdateCircuit) -> CircuitResult:
         new = parse(CircuitDefinition, document)
         replaced &= set(new.features_by_layer())
         notes = [*_forget_replaced(old, new, replaced), *_retire(old.definition, new, record, replaced)]
+        notes += _check_dial(new, arguments.budget) if arguments.budget else []
         record.definition = new.document()
         workspace.catalog.put(record)
     return show(Circuit(workspace, record), notes)
+
+
+def _check_dial(new: CircuitDefinition, given: BudgetInput) -> list[str]:
+    lowest, highest = new.budget.intensity_range if new.budget else (0, 2)
+    if given.intensity is not None and not lowest <= given.intensity <= highest:
+        raise Refusal(
+            f"`budget.intensity` lies outside the range {lowest:g} to {highest:g}. Change `intensity_range` too."
+        )
+    if (band := new.calibration) and (lowest < band.onset or highest > band.cliff):
+        return [f"The dial's range now reaches outside the calibrated band, {band.onset:g} to {band.cliff:g}."]
+    return []
 
 
 def _rebind(old: Circuit, given: list[SaeInput]) -> tuple[list[SaeRef], ModelRef, dict[int, SaeRecord], set[int]]:
@@ -84,7 +97,7 @@ def _retire(before: CircuitDefinition, new: CircuitDefinition, record: CircuitRe
         record.structure_revision += 1
         record.faithfulness_manifests, record.genetics_manifests = [], []
         new.faithfulness = None
-    if restructured or _strengths(new) != _strengths(before):
+    if restructured or new.strengths() != before.strengths():
         retired += ["calibration"] if new.calibration or record.calibration_manifests else []
         if (band := new.calibration) and new.budget and new.budget.intensity_range == [band.onset, band.cliff]:
             new.budget.set_dial()  # The clamp would vouch for other strengths.
@@ -96,11 +109,3 @@ def _structure(definition: CircuitDefinition) -> object:
     units = {member.key: (member.layer, member.unit.features) for member in definition.members}
     edges = [(units[edge.up.key], units[edge.down.key], edge.type == "attention_mediated") for edge in definition.edges]
     return sorted(units.values()), sorted(edges)
-
-
-def _strengths(definition: CircuitDefinition) -> object:
-    return sorted(
-        (member.layer, feature.feature_idx, feature.strength, feature.sign)
-        for member in definition.members
-        for feature in member.features
-    )

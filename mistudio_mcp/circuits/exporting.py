@@ -33,7 +33,7 @@ def as_json(document: Json) -> bytes:
 def current_definition(circuit: Circuit) -> CircuitDefinition:
     """With what was measured here in place of the claims. Claims on which nothing was measured stay as they came."""
     definition = circuit.definition.model_copy(deep=True)
-    definition.members = circuit.members
+    definition.members, definition.calibration = circuit.members, circuit.calibration
     definition.edges = [link.measured() if link.standing.attempts else link.stated for link in circuit.links]
     if circuit.faithfulness:
         definition.faithfulness = Faithfulness.model_validate(circuit.faithfulness)

@@ -252,7 +252,7 @@ class CircuitResult(Result, CircuitSummary):
     claimed_faithfulness: Json | None
     """What an imported document says, unverified."""
     calibration: Json | None
-    """The usable steering band."""
+    """The usable steering band. `claimed` if imported; `later_status` if a later calibration gave none."""
     calibration_status: str | None
     """Of the latest calibration, or `claimed` for a band that came with an imported document."""
     genetics: Json | None

@@ -52,10 +52,12 @@ def _edge(link: Link) -> Json:
     return {**ends, **shown, "rung_language": link.language}
 
 
-def _without_long_probes(calibration: Json | None) -> Json | None:
-    if calibration and len(to_json(calibration["probe_set"])) > 2000:
-        return calibration | {"probe_set": f"<{len(calibration['probe_set'])} probes; see the export>"}
-    return calibration
+def _calibration(circuit: Circuit) -> Json | None:
+    if (band := circuit.calibration) is None:
+        return None
+    shown = band.model_dump(mode="json") | ({} if circuit.band_is_measured else {"claimed": True})
+    is_long = len(to_json(band.probe_set)) > 2000
+    return shown | ({"probe_set": f"<{len(band.probe_set)} probes; see the export>"} if is_long else {})
 
 
 def summarize(circuit: Circuit) -> CircuitSummary:
@@ -90,7 +92,7 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         budget=document["budget"],
         faithfulness=circuit.faithfulness,
         claimed_faithfulness=document["faithfulness"],
-        calibration=_without_long_probes(document["calibration"]),
+        calibration=_calibration(circuit),
         calibration_status=circuit.calibration_status,
         genetics=circuit.genetics,
         arguments=record.arguments,

@@ -6,7 +6,7 @@ entries of unsupported pairs, which are over nine in ten.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,10 +28,15 @@ def kernel(function: F) -> F:
     return cast(F, numba.njit(nogil=True, cache=True)(function))
 
 
-def in_blocks(n: int, size: int, work: Callable[[int, int], T]) -> list[T]:
-    """`work(start, stop)` over 0..n on all cores, in order."""
+def on_all_cores(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """As `map`. It pays for the kernels, and for NumPy and SciPy, which all release the GIL."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda start: work(start, min(n, start + size)), range(0, max(n, 1), size)))
+        return list(pool.map(work, *arguments))
+
+
+def in_blocks(n: int, size: int, work: Callable[[int, int], T]) -> list[T]:
+    """`work(start, stop)` over 0..n, in order."""
+    return on_all_cores(lambda start: work(start, min(n, start + size)), range(0, max(n, 1), size))
 
 
 @dataclass(frozen=True)
@@ -200,8 +205,8 @@ def counts_by_group(firings: sparse.csr_array, group_of: Array, n_groups: int) -
 def expected_from_token_identity(text: Text, up: Firings, down: Firings, pairs: Pairs) -> Array:
     """The co-firings expected if the two units were independent given the token."""
     _, kind_of, occurrences = np.unique(text.token_ids, return_inverse=True, return_counts=True)
-    by_kind = (counts_by_group(side.by_token, kind_of, len(occurrences)) for side in (up, down))
-    return weighted_products(next(by_kind), next(by_kind), 1 / occurrences, pairs)
+    by_kind = on_all_cores(lambda side: counts_by_group(side.by_token, kind_of, len(occurrences)), (up, down))
+    return weighted_products(by_kind[0], by_kind[1], 1 / occurrences, pairs)
 
 
 @kernel

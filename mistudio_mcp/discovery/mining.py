@@ -99,10 +99,11 @@ def mine(discovery: Partition, options: Options, progress: Progress = lambda _: 
     hopeful = np.flatnonzero(table["p_value"] <= options.fdr_q) if discovery.links else np.arange(0)
     _take_larger_p(table["p_value"], hopeful, discovery, table, lambda: progress(0.87), exact=False)
 
-    table = _rows(table, np.lexsort((-table["support"], -table["pmi"])))
+    _keep(table, np.flatnonzero(table["p_value"] <= options.fdr_q))  # No correction lowers a p-value.
+    _keep(table, np.lexsort((-table["support"], -table["pmi"])))
     table["q_value"] = benjamini_hochberg(table["p_value"], n_eligible)
     n_approximate = int((table["q_value"] <= options.fdr_q).sum())
-    table["p_is_exact"] = np.zeros(n_supported, bool)
+    table["p_is_exact"] = np.zeros(len(table["up"]), bool)
     while True:
         survivors = np.flatnonzero(table["q_value"] <= options.fdr_q)
         shortlist = survivors[: max(LEAST_EXACT, options.max_candidates)]
@@ -116,8 +117,8 @@ def mine(discovery: Partition, options: Options, progress: Progress = lambda _: 
         table["p_is_exact"][pending] = True
         table["q_value"] = benjamini_hochberg(table["p_value"], n_eligible)
 
-    table = _rows(table, survivors)
-    table["token_adjusted_pmi"] = np.empty(len(survivors))
+    _keep(table, survivors)
+    table["token_adjusted_pmi"] = np.empty(len(survivors), np.float32)
     for rows, up, down, pairs in _by_layers(discovery, table):
         expected = expected_from_token_identity(discovery.text, up, down, pairs)
         table["token_adjusted_pmi"][rows] = np.log(table["support"][rows] / expected)
@@ -180,11 +181,17 @@ def _test_layers(
         "support": support,
         "documents": documents,
         "pmi": np.log(support / (up.counts[pairs.up] * down.counts[pairs.down]) * text.n_tokens),
-        "null_mean": mean,
-        "null_variance": variance,
+        "null_mean": mean.astype(np.float32),
+        "null_variance": variance.astype(np.float32),
         "p_value": approximate_p(support, mean, variance),
     }
     return table, n_eligible
+
+
+def _keep(table: Table, chosen: Array) -> None:
+    """In place, so that only one column at a time exists twice."""
+    for name in table:
+        table[name] = table[name][chosen]
 
 
 def _rows(table: Table, chosen: Array) -> Table:

@@ -24,6 +24,7 @@ from mistudio_mcp.discovery.counting import (
     counts_by_group,
     in_blocks,
     kernel,
+    on_all_cores,
     weighted_products,
 )
 
@@ -38,17 +39,23 @@ def shift_moments(
     mean, variance = np.zeros((2, len(pairs)))
     if not len(pairs):
         return mean, variance
+    needed = [
+        np.bincount(units, minlength=len(side.counts)) > 0 for units, side in ((pairs.up, up), (pairs.down, down))
+    ]
     cuts = np.flatnonzero(np.diff(text.starts[:-1] // CHUNK_TOKENS)) + 1
     for first, end in pairwise([0, *cuts.tolist(), len(text.document)]):
         starts = text.starts[first : end + 1]
         lengths = np.diff(starts)
-        up_counts, up_lags = _window_profiles(up, pairs.up, starts)
-        down_counts, down_lags = _window_profiles(down, pairs.down, starts)
+        (up_counts, up_lags), (down_counts, down_lags) = on_all_cores(
+            _window_profiles, (up, down), needed, (starts, starts)
+        )
         chunk_mean = weighted_products(up_counts, down_counts, 1 / lengths, pairs)
         mean += chunk_mean
         # Lag 0 adds n_u n_d / L, the mean again. Lags t and L - t are equal, and are kept once.
         variance += chunk_mean + weighted_products(up_lags, down_lags, _lag_weights(lengths), pairs)
-        variance -= weighted_products(up_counts.power(2), down_counts.power(2), 1 / lengths**2, pairs)
+        up_counts.data **= 2
+        down_counts.data **= 2
+        variance -= weighted_products(up_counts, down_counts, 1 / lengths**2, pairs)
         progress(end / len(text.document))
     return mean, np.maximum(variance, 0)
 
@@ -57,7 +64,7 @@ def _window_profiles(firings: Firings, needed: Array, starts: Array) -> tuple[sp
     """Each needed unit's count per window, and its autocorrelation per window and lag from 1 to L/2."""
     lengths = np.diff(starts)
     chunk = firings.by_token[starts[0] : starts[-1]].copy()
-    chunk.data = (np.bincount(needed, minlength=chunk.shape[1]) > 0)[chunk.indices]
+    chunk.data = needed[chunk.indices]
     chunk.eliminate_zeros()
     window_of = np.repeat(np.arange(len(lengths)), lengths)
     by_unit = chunk.T.tocsr()
@@ -115,7 +122,11 @@ def _autocorrelations(
 
 def approximate_p(count: Array, mean: Array, variance: Array) -> Array:
     """P(X >= count) for a negative binomial, or a Poisson where the variance is not above the mean."""
-    count, mean, variance = np.broadcast_arrays(count, mean, variance)
+    columns = np.broadcast_arrays(count, mean, variance)
+    return np.concatenate(in_blocks(len(count), 2**16, lambda start, stop: _tail(*(c[start:stop] for c in columns))))
+
+
+def _tail(count: Array, mean: Array, variance: Array) -> Array:
     p = np.ones(count.shape)
     wide = (count > 0) & (variance > mean * (1 + 1e-6))
     narrow = (count > 0) & ~wide
@@ -180,10 +191,13 @@ def shifted_counts(text: Text, ups: Array, downs: Array, shuffles: int, rng: np.
     """One pair's co-firing counts under real random shifts."""
     fires = np.zeros(text.n_tokens, bool)
     fires[downs] = True
-    window = text.window_of[ups]
-    lengths = np.diff(text.starts)
-    start, length = text.starts[window], lengths[window]
+    ups = ups[np.isin(text.window_of[ups], text.window_of[downs], kind="table")]
+    windows, among = np.unique(text.window_of[ups], return_inverse=True)
+    lengths = np.diff(text.starts)[windows]
+    start, length = text.starts[windows][among], lengths[among]
     counts = np.empty(shuffles, np.int64)
-    for shuffle in range(shuffles):
-        counts[shuffle] = fires[start + (ups - start + rng.integers(lengths)[window]) % length].sum()
+    for shuffle, fractions in enumerate(rng.random((shuffles, len(windows)))):
+        counts[shuffle] = np.count_nonzero(
+            fires[start + (ups - start + (fractions * lengths).astype(int)[among]) % length]
+        )
     return counts

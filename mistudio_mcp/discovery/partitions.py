@@ -8,7 +8,7 @@ from scipy import sparse
 from mistudio_mcp.capture.firings import load_firings, repeated_contexts, usable_tokens
 from mistudio_mcp.capture.links import load_links
 from mistudio_mcp.capture.units import CaptureView
-from mistudio_mcp.discovery.counting import Array, Firings, Text
+from mistudio_mcp.discovery.counting import Array, Firings, Text, on_all_cores
 from mistudio_mcp.discovery.mediation import NAMED_HEADS, mediators
 from mistudio_mcp.discovery.mining import Partition, Table, pairs_by_layers
 from mistudio_mcp.discovery.schemas import Positions
@@ -22,7 +22,8 @@ def load_partition(scope: Scope, heldout: bool, positions: Positions = "same") -
     starts = np.concatenate([[0], np.cumsum(lengths[lengths > 0])])
     repeats = repeated_contexts(windows, np.flatnonzero(lengths))
     text = Text(starts, windows.document[lengths > 0], windows.token_ids[keep], repeats[keep])
-    layers = {layer: Firings(_as_units(scope, layer, load_firings(capture, layer, keep))) for layer in capture.layers}
+    units = (_as_units(scope, layer, load_firings(capture, layer, keep)) for layer in capture.layers)
+    layers = dict(zip(capture.layers, on_all_cores(Firings, units), strict=True))
     if positions == "same":
         return Partition(text, layers)
     links = load_links(capture, keep)

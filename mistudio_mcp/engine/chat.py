@@ -1,8 +1,11 @@
 """Writing a user's text as a model's prompt."""
 
+from datetime import date
 from typing import Any
 
 _PLACE = "\ue000"
+_TODAY = date(2025, 1, 1)
+"""Some templates write the date into the prompt, and no text would reproduce on another day."""
 
 
 def plain_tokens(tokenizer: Any, text: str) -> list[int]:
@@ -19,7 +22,9 @@ def chat_tokens(tokenizer: Any, text: str) -> list[int] | None:
     def rendered(content: str) -> str:
         turns = [{"role": "user", "content": content}]
         return str(
-            tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+            tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=False, strftime_now=_TODAY.strftime
+            )
         )
 
     def marked_up(part: str) -> list[int]:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from mistudio_mcp.engine.model import Hooks
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.errors import Refusal
 
 CACHED_PER_COMPUTED = 8
 """Decoding computes one token a row at a time, so a batch can hold this many times more tokens than a pass."""
@@ -97,6 +98,11 @@ class Steerer:
             return self._model.logits(output[cells]).log_softmax(-1)
 
         clean = log_probabilities(0)
-        return lambda dial: max(
-            0.0, float(kl_div(log_probabilities(dial), clean, log_target=True, reduction="batchmean"))
-        )
+
+        def drift(dial: float) -> float:
+            divergence = kl_div(log_probabilities(dial), clean, log_target=True, reduction="batchmean")
+            if not divergence.isfinite():
+                raise Refusal(f'The model overflows at dial {dial:g}. Lower the strengths, or use dtype="float32".')
+            return max(0.0, float(divergence))
+
+        return drift

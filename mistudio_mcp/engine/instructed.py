@@ -1,5 +1,6 @@
 """An instruction model that only chooses between replies. It may be an encoder-decoder, and takes no hooks."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from mistudio_mcp.engine.chat import chat_tokens, plain_tokens
 from mistudio_mcp.engine.loading import load_tokenizer, load_weights, loading
 from mistudio_mcp.engine.products import fast_products
+from mistudio_mcp.errors import Refusal
 
 
 class InstructionModel:
@@ -31,6 +33,10 @@ class InstructionModel:
     def likeliest(self, prompt: str, replies: Sequence[str]) -> int | None:
         """Which reply it would begin, or None if their first tokens don't tell them apart."""
         tokens = self._tokens(prompt)
+        if tokens.shape[1] > (context := getattr(self._network.config, "max_position_embeddings", math.inf)):
+            raise Refusal(
+                f"A case has {tokens.shape[1]} tokens, and the judge takes {context}. Use another judge_model."
+            )
         start = (
             {"decoder_input_ids": tokens.new_tensor([[self._network.config.decoder_start_token_id]])}
             if self._is_seq2seq

@@ -27,17 +27,21 @@ def loading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def weight_bytes(folder: Path, dtype: torch.dtype) -> int:
-    with torch.device("meta"):
+def _kind(folder: Path, any_kind: bool) -> Any:
+    is_seq2seq = any_kind and AutoConfig.from_pretrained(folder, **_LOCAL).is_encoder_decoder
+    return AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
+
+
+def weight_bytes(folder: Path, dtype: torch.dtype, any_kind: bool = False) -> int:
+    with loading(folder), torch.device("meta"):
         configuration = AutoConfig.from_pretrained(folder, **_LOCAL)
-        outline = AutoModelForCausalLM.from_config(configuration, trust_remote_code=False)
+        outline = _kind(folder, any_kind).from_config(configuration, trust_remote_code=False)
     return int(outline.num_parameters()) * dtype.itemsize
 
 
 def load_weights(folder: Path, dtype: torch.dtype, device_map: Any, any_kind: bool = False) -> Any:
     """A decoder-only model, or with `any_kind` also an encoder-decoder."""
-    is_seq2seq = any_kind and AutoConfig.from_pretrained(folder, **_LOCAL).is_encoder_decoder
-    loaded: Any = (AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM).from_pretrained(
+    loaded: Any = _kind(folder, any_kind).from_pretrained(
         folder, dtype=dtype, device_map=device_map, weights_only=True, output_loading_info=True, **_LOCAL
     )
     model, loading = loaded

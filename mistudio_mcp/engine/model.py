@@ -140,6 +140,8 @@ class LanguageModel:
             output = self._forward(
                 tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
             )
+        if "past_key_values" not in output:
+            raise Refusal(f"{self.architecture} keeps no keys and values, so text cannot be generated from it here.")
         return output.logits[:, -1].to(self.device).float(), output.past_key_values
 
     def logits(self, residuals: Tensor, of_tokens: Tensor | None = None) -> Tensor:

@@ -16,7 +16,7 @@ from mistudio_mcp.engine.devices import (
     total_memory,
 )
 from mistudio_mcp.engine.instructed import InstructionModel
-from mistudio_mcp.engine.loading import loading, weight_bytes
+from mistudio_mcp.engine.loading import weight_bytes
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.store.files import signature
@@ -42,17 +42,13 @@ class Residents:
         return "bfloat16" if saved_as == "bfloat16" and is_native else "float32"
 
     def model(self, fingerprint: str, folder: Path, dtype: str) -> LanguageModel:
-        def size() -> int:
-            with loading(folder):
-                return weight_bytes(folder, getattr(torch, dtype))
-
         def load(needed: int) -> LanguageModel:
             device_map = spread_over_cards(self.device, needed) if self._may_spread else None
             if device_map is None:
                 require_memory(self.device, needed, "The model", 'Use dtype="bfloat16" or a smaller model.')
             return LanguageModel(folder, dtype, self.device, device_map)
 
-        return self._resident((fingerprint, dtype), size, load)
+        return self._resident((fingerprint, dtype), lambda: weight_bytes(folder, getattr(torch, dtype)), load)
 
     def sae(self, fingerprint: str, folder: Path, centered: bool) -> SaeAdapter:
         def load(needed: int) -> SaeAdapter:
@@ -68,7 +64,7 @@ class Residents:
             return InstructionModel(folder, self.device)
 
         key = tuple((path, signature(path)) for path in files)
-        return self._resident(key, lambda: sum(path.stat().st_size for path in files), load)
+        return self._resident(key, lambda: weight_bytes(folder, torch.float32, any_kind=True), load)
 
     def _resident(self, key: object, size: Callable[[], int], load: Callable[[int], T]) -> T:
         if key not in self._loaded:

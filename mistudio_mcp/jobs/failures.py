@@ -9,7 +9,7 @@ _FULL_DISK = ("No space left on device", "not enough space on the disk", "quota 
 
 def explain_failure(error: BaseException) -> str:
     if any(phrase in str(error) for phrase in _FULL_DISK):
-        return "The disk is full, and nothing partial was kept as a result. Free space, with delete_asset if need be, and call again."
+        return "The disk is full. Free space, with delete_asset if need be, and call again."
     if is_out_of_memory(error):
         return "The memory ran out. Call again with fewer or shorter inputs, or a smaller model."
     return f"Unexpected failure; the server's log has more. {describe_failure(error)}"

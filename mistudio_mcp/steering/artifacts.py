@@ -1,6 +1,6 @@
 """What steers: a circuit, a cluster or some features, reduced to signed strengths by layer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mistudio_mcp.assets.interchange import ClusterDefinition, ProfileMember, parse
@@ -8,6 +8,7 @@ from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.capture.features import capture_of_sae
 from mistudio_mcp.capture.profiles import complete_member
 from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.circuits.definition import signed_strengths
 from mistudio_mcp.circuits.drafting import one_model
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
@@ -41,21 +42,8 @@ class Recipe:
         return [[sae.fingerprint for sae in self.saes.values()], self.strengths]
 
 
-def _signed(features: Iterable[tuple[int, ProfileMember]]) -> list[Json]:
-    """A negative strength or sign subtracts, and so do both. A feature that two members hold counts once."""
-    strengths: dict[tuple[int, int], float] = {}
-    for layer, feature in features:
-        sign = -1 if feature.strength < 0 or feature.sign < 0 else 1
-        strengths.setdefault((layer, feature.feature_idx), sign * abs(feature.strength))
-    return [
-        {"layer": layer, "feature_idx": index, "strength": strengths[layer, index]}
-        for layer, index in sorted(strengths)
-    ]
-
-
 def of_circuit(circuit: Circuit) -> Recipe:
-    strengths = _signed((member.layer, feature) for member in circuit.members for feature in member.features)
-    return Recipe(circuit.require_model(), circuit.require_saes(), strengths, circuit)
+    return Recipe(circuit.require_model(), circuit.require_saes(), circuit.definition.strengths(), circuit)
 
 
 def of_artifact(workspace: Workspace, artifact: Artifact) -> Recipe:
@@ -71,7 +59,7 @@ def of_artifact(workspace: Workspace, artifact: Artifact) -> Recipe:
         if other := next((sae for sae, _ in features if saes[sae.layer].id != sae.id), None):
             raise Refusal(f"Layer {other.layer} has features of two SAEs. Keep one of them.")
         model = workspace.catalog.get(ModelRecord, features[0][0].model_id)
-        recipe = Recipe(model, saes, _signed((sae.layer, feature) for sae, feature in features))
+        recipe = Recipe(model, saes, signed_strengths((sae.layer, feature) for sae, feature in features))
     if artifact.model_id not in (None, recipe.model.id):
         raise Refusal(f"`artifact.model_id` is {artifact.model_id}, and its SAEs belong to {recipe.model.id}.")
     return recipe

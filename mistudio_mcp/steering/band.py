@@ -9,7 +9,10 @@ ONSET_GRID = 8
 ONSET_RESOLUTION = 0.01
 CLIFF_GRID = 4
 CLIFF_RESOLUTION = 0.005
-DECIMALS = 4
+RELATIVE_RESOLUTION = 0.05
+"""A strong circuit's whole band can be narrower than those."""
+FINEST = 1e-4
+DECIMALS = 5
 
 
 def find_onset(drift: Callable[[float], float]) -> float | None:
@@ -19,7 +22,7 @@ def find_onset(drift: Callable[[float], float]) -> float | None:
     if high is None:
         return None
     low = high - width
-    while high - low > ONSET_RESOLUTION:
+    while high - low > max(FINEST, min(ONSET_RESOLUTION, RELATIVE_RESOLUTION * high)):
         middle = round((low + high) / 2, DECIMALS)
         low, high = (low, middle) if drift(middle) >= ONSET_KL else (middle, high)
     return high
@@ -42,7 +45,7 @@ def find_cliff(holds: Callable[[Sequence[float]], list[bool]], onset: float, bud
     if (high := next((dial for dial in grid if not verdicts[dial]), None)) is None:
         return Cliff(MAX_DIAL, None, False)
     low = max((dial for dial in grid if dial < high), default=0.0)
-    while len(verdicts) < budget and high - max(low, onset) > CLIFF_RESOLUTION * bool(low):
+    while len(verdicts) < budget and high - max(low, onset) > min(CLIFF_RESOLUTION, RELATIVE_RESOLUTION * low):
         middle = round((low + high) / 2, DECIMALS) if low else onset
         verdicts[middle] = holds([middle])[0]
         low, high = (middle, high) if verdicts[middle] else (low, middle)

@@ -16,7 +16,7 @@ from mistudio_mcp.assets.provenance import Delta, keep_manifest
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.definition import Budget, Calibration
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, call, rounded
+from mistudio_mcp.schema import Json, call, leading, rounded
 from mistudio_mcp.steering.artifacts import Recipe, of_circuit
 from mistudio_mcp.steering.band import MAX_DIAL, ONSET_KL, Cliff, find_cliff, find_onset
 from mistudio_mcp.steering.core import SteeredModel
@@ -29,6 +29,10 @@ from mistudio_mcp.steering.schemas import ANSWER_TOKENS, Band, Calibrate, Calibr
 from mistudio_mcp.store.records import new_id, now
 
 KIND = "calibration"
+LOW_CLIFF = 0.2
+SHOWN_PROBES = 8000
+"""Characters."""
+LEAST_ANSWER_TOKENS = 8
 
 Candidates = Callable[[Judge], Iterator[tuple[str, list[Probe]]]]
 
@@ -66,12 +70,18 @@ class Search:
             return self._judge(self.hearing, candidates, onset)
         except Unreliable as problem:
             return "judge_unreliable", f"{problem}; use a stronger judge"
+        finally:
+            self.choice.greedy = getattr(self.hearing.judge, "is_greedy", True)
 
     def _judge(self, hearing: Hearing, candidates: Candidates, onset: float) -> tuple[Status, str]:
         hearing.examine()
         self.job.progress(0.25, "Choosing probes.")
         n = len(self.arguments.probes or []) or self.arguments.probe_count
-        self.selection.fill(n, candidates(hearing.judge), lambda probes: self._answers(probes, [0])[0], hearing)
+        fitting = (
+            (source, [probe for probe in probes if self.model.room_after(probe.prompt) >= LEAST_ANSWER_TOKENS])
+            for source, probes in candidates(hearing.judge)
+        )
+        self.selection.fill(n, fitting, lambda probes: self._answers(probes, [0])[0], hearing)
         if not (probes := self.selection.probes):
             return (
                 "no_usable_probes",
@@ -93,6 +103,7 @@ class Search:
         self.cliff = cliff
         end = f"break at {cliff.first_failure:g}" if cliff.first_failure else "never break, so no cliff was found"
         caveat = "; they hold again at a higher dial" * cliff.non_monotone
+        caveat += "; the band is too low to resolve well, so lower the strengths" * (cliff.dial < LOW_CLIFF)
         return "calibrated", f"the {len(probes)} probes hold up to dial {cliff.dial:g} and {end}{caveat}"
 
     def _answers(self, probes: Sequence[Probe], dials: Sequence[float]) -> dict[float, list[str]]:
@@ -160,7 +171,7 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
         manifest_id=manifest_id,
         calibration_status=status,
         reason=reason,
-        calibration=band,
+        calibration=band and band.model_copy(update={"probe_set": leading(band.probe_set, SHOWN_PROBES)}),
         applied=is_current and band is not None,
         judge=choice.model_dump(),
         steps=[
@@ -168,7 +179,7 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
             for s in sorted(search.steps, key=lambda s: s["dial"])
         ],
         replaced_probes=[
-            row["prompt"][:200] for row in search.selection.tried if row["source"] == "given" and not row["used"]
+            probe.prompt[:200] for probe in given if search.selection.tried and probe not in search.selection.probes
         ],
         next=advice
         if is_current

@@ -2,10 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import httpx2
 import openai
 from pydantic import SecretStr, ValidationError
 
@@ -15,6 +17,7 @@ from mistudio_mcp.steering.schemas import Probe
 
 RETRIES = 2
 REPLY_TOKENS = 1024
+SHORTEST_SECRET = 8
 
 _SENT_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-type", "content-length", "user-agent"}
 _GRADING = (
@@ -30,10 +33,10 @@ _PROPOSING = (
 )
 _VERDICT = re.compile(
     r"\W*(?:(?:verdict|answer|grade)\W+)?(?:(?:the (?:output|answer)|it) is\W+)?"
-    r"(not correct|incorrect|correct)[*_\"'`} ]*(?:\Z|[.!:,;\n]|- |\u2014)(.*)",
+    r"(not correct|incorrect|correct)[*_\"'`} ]*(?:\Z|[.!:,;(\r\n]|- |\u2014)(.*)",
     re.IGNORECASE | re.DOTALL,
 )
-_DOUBT = re.compile(r"\b(?:incorrect|not correct|wrong|false|but|however)\b", re.IGNORECASE)
+_DOUBT = re.compile(r"\A\W*no\b|\b(?:incorrect|not correct|wrong|false)\b", re.IGNORECASE)
 
 
 def read_verdict(reply: str) -> bool | None:
@@ -45,12 +48,32 @@ def read_verdict(reply: str) -> bool | None:
     return None if _DOUBT.search(match[2]) else True
 
 
+class _Deadline(httpx2.SyncByteStream):
+    """The client's timeout is for each read, so a reply that trickles would never meet it."""
+
+    def __init__(self, stream: httpx2.SyncByteStream, end: float) -> None:
+        self._stream, self._end = stream, end
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._stream:
+            if time.monotonic() > self._end:
+                raise httpx2.ReadTimeout("The reply took too long.")
+            yield chunk
+
+    def close(self) -> None:
+        self._stream.close()
+
+
 class EndpointJudge:
     def __init__(self, endpoint: str, model: str, key: SecretStr | None, timeout: float) -> None:
         self._endpoint, self._model, self._timeout = endpoint, model, timeout
-        self._key = key.get_secret_value() if key else None
+        self._key = key.get_secret_value().strip() if key else None
         self._sampling: dict[str, Any] = {"temperature": 0, "max_tokens": REPLY_TOKENS}
-        transport = openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [self._set_headers]})
+        transport = openai.DefaultHttpxClient(
+            follow_redirects=False,
+            trust_env=endpoint.startswith("https:"),  # A proxy could read a plain request, and the key in it.
+            event_hooks={"request": [self._set_headers], "response": [self._set_deadline]},
+        )
         self._client = openai.OpenAI(
             base_url=endpoint, api_key="unused", timeout=timeout, max_retries=RETRIES, http_client=transport
         )
@@ -61,6 +84,13 @@ class EndpointJudge:
             del request.headers[name]
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
+
+    def _set_deadline(self, response: Any) -> None:
+        response.stream = _Deadline(response.stream, time.monotonic() + self._timeout)
+
+    @property
+    def is_greedy(self) -> bool:
+        return "temperature" in self._sampling
 
     def close(self) -> None:
         self._client.close()
@@ -85,10 +115,11 @@ class EndpointJudge:
         try:
             reply = self._client.chat.completions.create(model=self._model, messages=messages, **self._sampling)
             text = str(reply.choices[0].message.content or "")
-            return text.replace(self._key, "[key]") if self._key else text
+            return text.replace(self._key, "[key]") if self._key and len(self._key) >= SHORTEST_SECRET else text
         except openai.APIStatusError as error:
-            if error.status_code == 400 and self._sampling:  # Reasoning models refuse both settings.
-                self._sampling = {}
+            # Reasoning models refuse these settings.
+            if error.status_code == 400 and (refused := next((n for n in self._sampling if n in error.message), None)):
+                del self._sampling[refused]
                 return self._ask(instruction, data)
             problem = f"answered with HTTP {error.status_code}"
         except openai.APITimeoutError:

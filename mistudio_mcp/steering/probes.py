@@ -77,7 +77,7 @@ class Selection:
                 ):
                     row["used"] = True
                     self.probes.append(probe)
-                elif is_stated and source != "judge":
+                elif is_stated:
                     raise Unreliable(
                         f"the judge rejected an unsteered answer that contains the expected {probe.expected[:50]!r}"
                     )

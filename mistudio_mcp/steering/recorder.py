@@ -9,8 +9,6 @@ from mistudio_mcp.steering.samples import KIND, recording
 from mistudio_mcp.steering.schemas import Recorded, RecordSamples, Sample, Transcript
 from mistudio_mcp.store.records import ManifestRecord, new_id
 
-REPLY_CHARACTERS = 14_000
-
 
 def record(job: Job, arguments: RecordSamples) -> Recorded:
     recipe = of_artifact(job.workspace, arguments.artifact)
@@ -46,7 +44,7 @@ def record(job: Job, arguments: RecordSamples) -> Recorded:
         summary,
         circuit_id=arguments.artifact.circuit_id,
     )
-    shown = recording(job.catalog.get(ManifestRecord, manifest_id), transcripts, REPLY_CHARACTERS)
+    shown = recording(job.workspace, job.catalog.get(ManifestRecord, manifest_id))
     advice = None
     if len(shown.transcripts) < len(transcripts):
         advice = call("get_steering_samples", manifest_id=manifest_id, offset=len(shown.transcripts))

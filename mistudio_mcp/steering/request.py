@@ -1,6 +1,6 @@
 """Checks on steering requests, and which judge a call may use."""
 
-from pathlib import Path
+from pathlib import PureWindowsPath
 
 from mistudio_mcp.assets.lexicon import lexicon_of
 from mistudio_mcp.circuits.circuit import Circuit
@@ -22,11 +22,13 @@ class JudgeChoice(Model):
     """None for a local model."""
     model: str
     revision: str | None = None
+    greedy: bool = True
+    """False where the endpoint refused a temperature of 0."""
 
     @property
     def metric_id(self) -> str:
         """Exports hold this, so it names no host and no folder."""
-        name = Path(self.model).name if Path(self.model).is_absolute() else self.model
+        name = self.model if self.revision else PureWindowsPath(self.model).name  # Splits at either kind of slash.
         return f"{'endpoint' if self.endpoint else 'local'}:{name}"
 
 
@@ -71,5 +73,9 @@ def admit_recording(workspace: Workspace, arguments: RecordSamples) -> Admission
 
 def admit_calibration(workspace: Workspace, arguments: Calibrate) -> Admission:
     recipe = of_circuit(Circuit.load(workspace, arguments.circuit_id))
+    lexicon, context = lexicon_of(workspace, recipe.model.id), recipe.model.context_size
+    for number, probe in enumerate(arguments.probes or []):
+        if not 0 < (length := len(lexicon.encode(probe.prompt))) < context:
+            raise Refusal(f"`probes.{number}.prompt` has {length} tokens, and the model takes 1 to {context - 1}.")
     choice = choose_judge(workspace, arguments.judge_endpoint, arguments.judge_model)
     return Admission(recipe.needs, [recipe.identity, choice.model_dump()], still_holds=lambda _: False)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.assets.interchange import MAX_STRENGTH
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Number, Page, Paging, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Number, Page, Paging, Result, Seed, is_none
 from mistudio_mcp.steering.band import MAX_DIAL
 
 MAX_DIALS = 16
@@ -77,6 +77,8 @@ class Transcript(Model):
     """The new text alone."""
     samples: list[Sample]
     """One a dial."""
+    shortened: bool | None = Field(default=None, exclude_if=is_none)
+    """True if its texts are cut to fit a reply. The manifest has them whole."""
 
 
 class Recording(Model):
@@ -86,6 +88,8 @@ class Recording(Model):
     """UTC."""
     artifact: Json
     """What was steered with. The manifest has the strengths."""
+    current: bool | None
+    """For a circuit: whether it still has these features and strengths."""
     transcripts: list[Transcript]
     """Unjudged. Those that don't fit here are paged by get_steering_samples with the manifest_id."""
     n_transcripts: int
@@ -164,7 +168,7 @@ class Band(Model):
     provisional: bool = True
     """It rests on a few probes and on this copy of the model."""
     probe_set: list[Json]
-    """The probes used."""
+    """The probes used. Long ones are left to the manifest."""
     judge_metric_id: str
     """The judge."""
     step_budget: int

@@ -111,7 +111,7 @@ class EventStore:
                 (self.folder / _DAMAGED).touch()
             raise Refusal(
                 f"The capture file {path} is missing or damaged. To repair it, call start_circuit_capture with the "
-                "`arguments` that list_circuit_captures shows."
+                "`arguments` that list_circuit_captures shows. A stale capture cannot be repaired."
             ) from error
 
     def _read_columns(self, path: Path, columns: Sequence[str]) -> Columns:
@@ -179,9 +179,13 @@ class EventStore:
         with atomically(self.folder / "capture.json") as partial:
             partial.write_text(text, encoding="utf-8")
 
+    @property
+    def is_marked_damaged(self) -> bool:
+        return (self.folder / _DAMAGED).exists()
+
     def looks_whole(self, size: int) -> bool:
         """Without reading it: no reader has met damage, and it has the size that it was finished with."""
-        return not (self.folder / _DAMAGED).exists() and self.bytes() == size
+        return not self.is_marked_damaged and self.bytes() == size
 
     def drop_damaged(self, n_shards: int, layers: Sequence[int], has_attention: bool) -> None:
         """Reads every shard, and takes the mark of being whole from those that are not."""

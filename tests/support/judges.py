@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -75,6 +76,9 @@ class Scripted(BaseHTTPRequestHandler):
         }.items():
             self.send_header(name, value)
         self.end_headers()
+        for _ in range(self.server.trickle):
+            self.wfile.write(b" ")
+            time.sleep(0.05)
         self.wfile.write(json.dumps(content).encode())
 
     def log_message(self, *_):
@@ -84,7 +88,9 @@ class Scripted(BaseHTTPRequestHandler):
 @contextmanager
 def scripted_judge():
     with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
-        vars(server).update(grade=honest, proposals=PROBES, seen=[], extra_headers={}, handle_error=lambda *_: None)
+        vars(server).update(
+            grade=honest, proposals=PROBES, seen=[], trickle=0, extra_headers={}, handle_error=lambda *_: None
+        )
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
