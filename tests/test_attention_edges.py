@@ -216,9 +216,15 @@ def test_mediators_equal_a_loop_over_the_links():
         *(Firings(sparse.csr_array(side)) for side in (up, down)), pairs, key, query, head, query - key
     )
     for n, (u, d) in enumerate(zip(pairs.up, pairs.down, strict=True)):
-        own = up[key, u] & down[query, d]
+        own = up[key, u] & down[query, d] & ~up[query, u]
         codes, counts = np.unique(head[own], return_counts=True)
         assert set(heads[n]) - {-1} == set(
             codes[np.argsort(-counts, kind="stable")][: min(3, (2 * counts >= counts.max()).sum())]
         )
         assert distances[n] == np.quantile((query - key)[own], 0.5, method="inverted_cdf")
+
+
+def test_a_same_position_partner_of_a_unit_that_fires_in_runs_is_no_partner_here():
+    text, up, down, key, query = simulated(np.random.default_rng(0))
+    up[:, 2] = down[:, 2] = np.repeat(np.random.default_rng(1).random(len(up) // 8) < 0.2, 8)
+    assert (2, 2) not in survivors(text, up, down, key, query)

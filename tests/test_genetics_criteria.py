@@ -68,11 +68,11 @@ def test_without_members_downstream_the_counterfactual_decides(agent, data):
     assert [r["rescues"][0]["recovery"] for r in results] == pytest.approx([0.9, 0.1], abs=1e-3)
 
 
-def test_a_rescue_that_non_members_match_is_not_specific(agent, data):
+def test_a_rescue_that_non_members_match_says_so(agent, data):
     wired = study(agent, data, [[wire("s", "a")], [wire("a", "b")], [wire("b", "out")]])
     result = wired.measure("measure_rescue", mlps(0, 1))
-    assert result["status"] == "fail"
-    assert "non-members recovers 1.00" in result["reason"]
+    assert result["status"] == "pass"
+    assert "non-members recover 1.00 too" in result["language"]
 
 
 def test_knockout_order(agent, data):
@@ -193,3 +193,24 @@ def test_irrelevant_components_pass_nothing(agent, data, coupling):
     result = wired.measure("run_genetics_protocol", mlps(1, 2, 3, 4), instruments=mlps(0))
     assert "pass" not in [finding["status"] for finding in result["criteria"].values()]
     assert result["strengthens"] == []
+
+
+def test_padding_a_bias_and_an_inhibitor_earn_nothing(agent, data):
+    blocks = [[wire("s", "out", 3)], [], [], [], [wire("one", "out")], [wire("s", "out", -1)]]
+    wired = study(agent, data, blocks, sae_layers=[0])
+    assert wired.measure("measure_knockout_order", mlps(0, 1, 2, 3))["status"] == "not_testable"
+    assert wired.measure("measure_allelic_series", [wired.feature(0, "one")])["status"] == "fail"
+    assert wired.measure("run_genetics_protocol", mlps(5))["strengthens"] == []
+
+
+def test_a_position_from_the_start_is_restored_there_in_a_shorter_counterfactual(agent, data):
+    wired = study(agent, data, [[wire("s", "out")]])
+    examples = [
+        {"prompt": f"c0 x{n}", "counterfactual": f"c{n}", "answer": "yes", "distractor": "no"} for n in range(12)
+    ]
+    behavior_id = agent.job("define_behavior", model_id=wired.model_id, name="b", examples=examples)["behavior_id"]
+    results = [
+        agent.job("measure_rescue", behavior_id=behavior_id, components=[name]) for name in ("mlp:0@1", "mlp:0@-1")
+    ]
+    assert [result["rescues"][0]["recovery"] for result in results] == pytest.approx([0, 1], abs=1e-3)
+    assert "repeats" in agent.refusal("measure_rescue", behavior_id=behavior_id, components=["mlp:0@2", "mlp:0@-1"])

@@ -141,7 +141,7 @@ def test_pictures_come_as_images_and_manifests_outlive_the_behaviour(agent, path
 
 def test_a_reproduction_notices_a_changed_result(agent, pathway, monkeypatch):
     manifest_id = pathway.measure("measure_epistasis", **pathway.circuit)["manifest_id"]
-    monkeypatch.setattr("mistudio_mcp.genetics.donors.Donors.mean", lambda _, values: values + 0.2)
+    monkeypatch.setattr("mistudio_mcp.genetics.donors.Donors.mean", lambda _, values, _from_start: values + 0.2)
     assert not agent.job("reproduce_validation", manifest_id=manifest_id)["within_tolerance"]
 
 

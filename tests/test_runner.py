@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, BloomConfig
 
 from mistudio_mcp.engine.interventions import Intervention
 from mistudio_mcp.engine.model import LanguageModel
@@ -80,3 +81,17 @@ def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(mo
     monkeypatch.setattr(models[0], "run", limited(20))
     with pytest.raises(Refusal, match="30 tokens does not fit"):
         runner.clean_runs(PROMPTS, [2])
+
+
+def test_an_mlp_that_adds_the_residual_itself_is_edited_before_it_does(tmp_path):
+    torch.manual_seed(0)
+    config = BloomConfig(
+        vocab_size=len(planted.VOCABULARY), hidden_size=32, n_layer=2, n_head=2, initializer_range=0.15
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    planted.save_tokenizer(tmp_path)
+    model, plain = LanguageModel(tmp_path, "float32", torch.device("cpu")), PlainModel(tmp_path)
+    for parameter in plain.blocks[0].mlp.dense_4h_to_h.parameters():
+        parameter.zero_()
+    edited = model.run(torch.tensor([PROMPTS[1]]), 1, {(0, "mlp"): torch.zeros_like})
+    assert torch.allclose(edited[0], plain.residuals(PROMPTS[1])[1], atol=1e-4)

@@ -1,6 +1,6 @@
 """Measures how often discovery and validation pass what they should not, on a real capture. Changes no evidence.
 
-python tools/measure_error_rates.py HOME     (a home that measure_loop.py --home has filled)
+python -m tools.measure_error_rates HOME     (a home that the benchmark or measure_attention has filled)
 """
 
 import argparse
@@ -28,16 +28,17 @@ from mistudio_mcp.validation.schemas import ValidateEdges
 from mistudio_mcp.validation.suppression import suppress
 
 
-def seeds_with_findings(capture: CaptureView, n_seeds: int) -> int:
-    """Mines the lowest two layers with the upper one shifted at random within each window."""
-    real = load_partition(Scope(Numbering(capture, {}), []), heldout=False)
-    text, (up, down) = real.text, capture.layers[:2]
+def seeds_with_findings(capture: CaptureView, n_seeds: int, positions: str, side: int) -> int:
+    """Mines the lowest two layers with one of them shifted at random within each window."""
+    real = load_partition(Scope(Numbering(capture, {}), []), False, positions)
+    text, layers = real.text, {layer: real.layers[layer] for layer in capture.layers[:2]}
+    moved = capture.layers[side]
     lengths, starts = np.diff(text.starts), text.starts[text.window_of]
     found = 0
     for seed in range(n_seeds):
         offsets = np.random.default_rng(seed).integers(lengths)[text.window_of]
         order = starts + (np.arange(text.n_tokens) - starts + offsets) % lengths[text.window_of]
-        shifted = Partition(text, {up: real.layers[up], down: Firings(real.layers[down].by_token[order])})
+        shifted = Partition(text, layers | {moved: Firings(layers[moved].by_token[order])}, real.links)
         found += len(mine(shifted, Options(null_shuffles=2)).survivors["up"]) > 0
     return found
 
@@ -72,12 +73,16 @@ def passing_shams(run: RunView, n_edges: int) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("home", type=Path)
-    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--shams", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=100)
     options = parser.parse_args()
     workspace = Workspace(options.home)
     run = RunView(workspace, workspace.catalog.find(DiscoveryRecord)[-1])
-    print("Sham edges that passed: {} of {}".format(*passing_shams(run, options.trials)), flush=True)
-    print(f"Shifted layers with any finding: {seeds_with_findings(run.capture, options.trials)} of {options.trials}")
+    print("Sham edges that passed: {} of {}".format(*passing_shams(run, options.shams)), flush=True)
+    positions = run.record.arguments["positions"]
+    for side, name in list(enumerate(("Upstream", "Downstream")))[positions == "same" :]:
+        found = seeds_with_findings(run.capture, options.seeds, positions, side)
+        print(f"{name} layer shifted, seeds with any finding: {found} of {options.seeds}", flush=True)
 
 
 if __name__ == "__main__":

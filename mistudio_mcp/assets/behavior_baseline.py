@@ -77,7 +77,7 @@ def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
         item.model_copy(update={"prompt": started(item.prompt), "counterfactual": started(item.counterfactual)})
         for item in drafted.items
     ]
-    behavior = Behavior(metric=drafted.metric, has_bos=bool(prefix), items=items)
+    behavior = Behavior(metric=drafted.metric, items=items)
     job.progress(0.5, "Running the examples.")
     baseline = Baseline(Runner(model), behavior)
     record = BehaviorRecord(
@@ -112,7 +112,7 @@ def _warning(record: BehaviorRecord) -> str | None:
     if not record.shown:
         return "The model does not show this behaviour: over these examples its metric is not clearly above chance."
     if record.accuracy < WEAK_ACCURACY:
-        return f"The model shows this behaviour weakly: it gives the answer in {record.accuracy:.0%} of the examples."
+        return f"The metric is above chance, but the model gives the answer in {record.accuracy:.0%} of the examples."
     return None
 
 

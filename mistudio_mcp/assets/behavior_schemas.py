@@ -94,7 +94,6 @@ class Behavior(Model):
 
     format_version: int = 1
     metric: Metric
-    has_bos: bool
     items: list[Item]
 
     @property

@@ -15,7 +15,8 @@ LINK_WEIGHT = 0.2
 HEAD_BASE = 1024
 """A head's code is its layer times this, plus its number."""
 CONTEXT_TOKENS = 6
-LONGEST_GAP = 24
+LONGEST_GAP = 100
+"""Characters."""
 
 Head = tuple[int, int]
 
@@ -88,11 +89,13 @@ def require_links(capture: CaptureView, up_layer: int, down_layer: int) -> None:
 def marked(capture: CaptureView, tokens: Array, key: int, query: int) -> list[str]:
     """Five pieces of text: before the key, the key, between, the query, and after it."""
     lexicon, start = lexicon_of(capture.workspace, capture.record.model_id), max(0, key - CONTEXT_TOKENS)
-    before, source, between = lexicon.around(tokens[start : min(query, key + 1 + LONGEST_GAP // 2)], key - start)
-    start = max(min(query, key + 1 + LONGEST_GAP // 2), query - LONGEST_GAP // 2)
-    gap = " \u2026" if query - key - 1 > LONGEST_GAP else ""
-    rest, target, after = lexicon.around(tokens[start : query + 1 + CONTEXT_TOKENS // 2], query - start)
-    return [before, source, between + gap + rest, target, after]
+    passage = tokens[start : query + 1 + CONTEXT_TOKENS]
+    before, source, _ = lexicon.around(passage, key - start)
+    leading, target, after = lexicon.around(passage, query - start)
+    between = leading[len(before + source) :]
+    if len(between) > LONGEST_GAP:
+        between = f"{between[: LONGEST_GAP // 2]} \u2026 {between[-LONGEST_GAP // 2 :]}"
+    return [before, source, between, target, after]
 
 
 def with_marks(pieces: Sequence[str]) -> str:

@@ -17,10 +17,20 @@ NAMED_SHARE = 0.5
 LONGEST_DISTANCE = 255
 
 
-def carried(firings: Firings, source: Array, target: Array) -> Firings:
+def _carried(firings: Firings, source: Array, target: Array) -> sparse.csr_array:
     """A unit fires on a target if it fires on any source that is linked to it."""
     n = firings.by_token.shape[0]
-    return Firings(sparse.csr_array((np.ones(len(source), bool), (target, source)), shape=(n, n)) @ firings.by_token)
+    return sparse.csr_array((np.ones(len(source), bool), (target, source)), shape=(n, n)) @ firings.by_token
+
+
+def at_queries(up: Firings, keys: Array, queries: Array) -> Firings:
+    """Without the queries on which the unit itself fires. Else a unit that fires in runs would have each of its
+    same-position partners for a partner here too."""
+    return Firings(_carried(up, keys, queries) > up.by_token)
+
+
+def at_keys(down: Firings, keys: Array, queries: Array) -> Firings:
+    return Firings(_carried(down, queries, keys))
 
 
 def mediators(
@@ -72,6 +82,8 @@ def _tally(
     pointers, units = rows
     for key in keys:
         for link in range(link_starts[key], link_starts[key + 1]):
+            if keys[min(np.searchsorted(keys, query[link]), len(keys) - 1)] == query[link]:
+                continue
             is_new = link == link_starts[key] or query[link] != query[link - 1]
             for unit in units[pointers[query[link]] : pointers[query[link] + 1]]:
                 if slot[unit] >= 0:

@@ -17,6 +17,7 @@ from itertools import combinations
 
 import numpy as np
 
+from mistudio_mcp.discovery import mediation
 from mistudio_mcp.discovery.counting import (
     Array,
     Firings,
@@ -26,7 +27,6 @@ from mistudio_mcp.discovery.counting import (
     expected_from_token_identity,
     supported_pairs,
 )
-from mistudio_mcp.discovery.mediation import carried
 from mistudio_mcp.discovery.null import approximate_p, exact_p, shift_moments, shifted_counts
 
 MIN_DOCUMENTS = 5
@@ -52,7 +52,9 @@ class Partition:
         if self.links is None:
             return up, down
         keys, queries = self.links(up_layer, down_layer)
-        return (up, carried(down, queries, keys)) if at_keys else (carried(up, keys, queries), down)
+        return (
+            (up, mediation.at_keys(down, keys, queries)) if at_keys else (mediation.at_queries(up, keys, queries), down)
+        )
 
 
 @dataclass(frozen=True)
@@ -88,18 +90,19 @@ class Findings:
 
 def mine(discovery: Partition, options: Options, progress: Progress = lambda _: None) -> Findings:
     layer_pairs = list(combinations(sorted(discovery.layers), 2))
-    parts, n_eligible = [], 0
+    parts, samples, n_eligible, n_supported, rng = [], [], 0, 0, np.random.default_rng(0)
     for number, layers in enumerate(layer_pairs):
         part, eligible = _test_layers(discovery, layers, options, _within(progress, number, len(layer_pairs)))
+        n_eligible, n_supported = n_eligible + eligible, n_supported + (n := len(part["up"]))
+        samples.append(_rows(part, rng.choice(n, min(n, AUDITED_PAIRS), replace=False)))
+        _keep(part, np.flatnonzero(part["p_value"] <= options.fdr_q))  # No correction lowers a p-value.
         parts.append(part)
-        n_eligible += eligible
-    table = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    n_supported = len(table["up"])
-    audit = _audit(discovery, table, options.null_shuffles)
-    hopeful = np.flatnonzero(table["p_value"] <= options.fdr_q) if discovery.links else np.arange(0)
-    _take_larger_p(table["p_value"], hopeful, discovery, table, lambda: progress(0.87), exact=False)
+    audit, table = _audit(discovery, _joined(samples), options.null_shuffles), _joined(parts)
+    if discovery.links:
+        _take_larger_p(
+            table["p_value"], np.arange(len(table["up"])), discovery, table, lambda: progress(0.87), exact=False
+        )
 
-    _keep(table, np.flatnonzero(table["p_value"] <= options.fdr_q))  # No correction lowers a p-value.
     _keep(table, np.lexsort((-table["support"], -table["pmi"])))
     table["q_value"] = benjamini_hochberg(table["p_value"], n_eligible)
     n_approximate = int((table["q_value"] <= options.fdr_q).sum())
@@ -186,6 +189,10 @@ def _test_layers(
         "p_value": approximate_p(support, mean, variance),
     }
     return table, n_eligible
+
+
+def _joined(parts: list[Table]) -> Table:
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
 def _keep(table: Table, chosen: Array) -> None:

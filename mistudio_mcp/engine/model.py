@@ -224,13 +224,21 @@ class LanguageModel:
 
         with ExitStack() as undo:
             for block, (projection, mlp), query in zip(self.blocks, parts, queries, strict=True):
-                for module in filter(None, [block, projection, query, mlp, mlp and mlp.hook_out]):
+                for module in filter(
+                    None, [block, projection, query, mlp, mlp and mlp.hook_out, getattr(mlp, "out", None)]
+                ):
                     undo.enter_context(module.register_forward_hook(note, with_kwargs=True))
             self._forward(tokens, use_cache=False)
 
         def is_tokenwise(module: object) -> bool:
             inputs, output = calls.get(module, ([], None))
             return len(inputs) == 1 and isinstance(output, Tensor) and inputs[0].shape[:-1] == tokens.shape
+
+        def mlp_output(mlp: Any) -> Any:
+            # An MLP that is also given the residual, as BLOOM's is, returns their sum.
+            adds_residual = len(calls.get(mlp, ([],))[0]) > 1
+            module = mlp if is_tokenwise(mlp) else getattr(mlp, "out", None) if adds_residual else mlp.hook_out
+            return module if module in calls else None
 
         self._tokenwise: list[list[Any]] = [
             list(filter(is_tokenwise, [*pair, q])) for pair, q in zip(parts, queries, strict=True)
@@ -239,7 +247,7 @@ class LanguageModel:
             {
                 "input": block.hook_in,
                 "heads": projection if projection in calls else None,
-                "mlp": mlp if is_tokenwise(mlp) else mlp.hook_out if mlp and mlp.hook_out in calls else None,
+                "mlp": mlp_output(mlp) if mlp else None,
                 "output": block.hook_out,
             }
             for block, (projection, mlp) in zip(self.blocks, parts, strict=True)

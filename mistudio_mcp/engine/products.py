@@ -1,5 +1,6 @@
 """Matrix products with frozen weights through oneDNN. On x86, torch's default library can be half as fast."""
 
+import os
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 LEAST_WEIGHTS = 2**16
 """Below this, preparing the kernel costs more than it saves."""
+
+# oneDNN and torch each keep a kernel for up to 1,024 shapes. With ragged batches that grows to most of a gigabyte.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 

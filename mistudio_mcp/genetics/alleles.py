@@ -11,7 +11,7 @@ from mistudio_mcp.engine.sites import Patch
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.genetics.components import Component, Part, parts_of
 from mistudio_mcp.genetics.curves import falls, trend
-from mistudio_mcp.genetics.lab import MAJOR, ROUNDING, Knockout, Lab
+from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, ROUNDING, Knockout, Lab
 from mistudio_mcp.genetics.results import Allele, AllelicSeries, Dip
 from mistudio_mcp.genetics.schemas import Ablation
 from mistudio_mcp.intervals import mean_interval
@@ -62,6 +62,8 @@ def measure_series(lab: Lab, members: Sequence[Component], rank: int | None) -> 
     )
     if violations:
         result.reason += f"; the series falls at {' and '.join(dip.at for dip in violations)}"
+    if result.status == "pass" and (means >= NEGLIGIBLE * lab.size).sum() < 2:
+        result.status, result.reason = "fail", "only one kind of ablation has an effect, which may be an artefact of it"
     if means.max() < MAJOR * lab.size:
         result.status, result.reason = "not_testable", "no kind of ablation costs 10% of the behaviour"
     return result

@@ -11,6 +11,8 @@ Kind = Literal["head", "mlp", "feature"]
 KINDS: tuple[Kind, ...] = ("head", "mlp", "feature")
 """In the order in which a block computes them. Features are read from its output."""
 
+LONGEST_NAME = 100
+
 _NAME = re.compile(
     r"(?:head:(?P<layer>\d{1,9})\.(?P<head>\d{1,9})|mlp:(?P<mlp>\d{1,9})|feature:(?P<sae>[\w-]+):(?P<feature>\d{1,9}))"
     r"(?:@(?P<position>-?\d{1,9}))?",
@@ -37,13 +39,26 @@ class Part:
         """Whatever its position."""
         return self.kind, self.layer, self.index, self.sae_id
 
+    @property
+    def from_start(self) -> bool:
+        return self.position is not None and self.position >= 0
+
     def precedes(self, other: "Part", parallel_blocks: bool = False) -> bool:
+        if (
+            self.position is not None
+            and other.position is not None
+            and (not self.from_start, self.position) > (not other.from_start, other.position)
+        ):
+            return False
         if parallel_blocks and self.layer == other.layer and other.kind == "mlp":
             return False
         return (self.layer, KINDS.index(self.kind)) < (other.layer, KINDS.index(other.kind))
 
-    def overlaps(self, other: "Part") -> bool:
-        return self.unit == other.unit and (None in (self.position, other.position) or self.position == other.position)
+    def overlaps(self, other: "Part", shortest_prompt: int) -> bool:
+        if self.unit != other.unit or self.position is None or other.position is None:
+            return self.unit == other.unit
+        gap = abs(self.position - other.position)
+        return gap == 0 if self.from_start == other.from_start else gap >= shortest_prompt
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,9 @@ class Component:
 
     @classmethod
     def of(cls, parts: Sequence[Part]) -> "Component":
-        return cls("+".join(part.name for part in parts), tuple(parts))
+        names = [part.name for part in parts]
+        name = "+".join(names)
+        return cls(name if len(name) <= LONGEST_NAME else f"{names[0]} and {len(names) - 1} more", tuple(parts))
 
     @property
     def start(self) -> tuple[int, int]:

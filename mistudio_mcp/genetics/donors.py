@@ -19,14 +19,13 @@ LEAST_OF_A_SHAPE = 5
 class Layout:
     """For each row of a sweeper: its example, and the lengths of its prompt and of the whole row."""
 
-    def __init__(self, sweeper: Sweeper, has_bos: bool) -> None:
+    def __init__(self, sweeper: Sweeper) -> None:
         readout = sweeper.readout
         self.example = [number for number, rows in enumerate(readout.rows_of) for _ in rows]
         self.first_rows = [rows[0] for rows in readout.rows_of]
         self.prompt = readout.tokens.new_tensor([len(sweeper.questions[number].prompt) for number in self.example])
         self.length = readout.tokens.new_tensor([len(row) for row in readout.rows])
         self.positions = torch.arange(readout.tokens.shape[1], device=readout.tokens.device)
-        self._first_word = int(has_bos)
 
     def at(self, position: int | None) -> Tensor:
         """[rows, tokens]"""
@@ -34,11 +33,12 @@ class Layout:
             return self.positions < self.length[:, None]
         return self.positions == (self.prompt * (position < 0) + position)[:, None]
 
-    def lined_up(self, values: Tensor, rows: list[int], prompt: Tensor, width: int) -> Tensor:
-        """`values` of these rows, moved so that the prompts end where prompts of the given lengths do."""
+    def lined_up(self, values: Tensor, rows: list[int], prompt: Tensor, width: int, from_start: bool) -> Tensor:
+        """`values` of these rows, moved so that the prompts end where prompts of the given lengths do, unless
+        `from_start`. The first token stays apart, BOS or not: its activations are unlike any other's."""
         target = torch.arange(width, device=values.device)
-        source = (target + (self.prompt[rows] - prompt)[:, None]).clamp(min=self._first_word)
-        source = torch.where(target < self._first_word, 0, source).minimum(self.length[rows, None] - 1)
+        source = (target + (self.prompt[rows] - prompt)[:, None] * (not from_start)).clamp(min=1)
+        source = torch.where(target == 0, 0, source).minimum(self.length[rows, None] - 1)
         return values[source.new_tensor(rows)[:, None], source]
 
 
@@ -59,14 +59,14 @@ class Donors:
             for number, shape in enumerate(shapes)
         ]
 
-    def mean(self, values: Tensor) -> Tensor:
+    def mean(self, values: Tensor, from_start: bool) -> Tensor:
         width = len(self._own.positions)
         means = values.new_zeros((len(self._own.example), width, values.shape[-1]))
         for shape, rows in self._rows_of_shape.items():
             donors = [self._donor.first_rows[number] for number in self._pools[shape]]
-            means[rows] = self._donor.lined_up(values, donors, self._own.prompt[rows[0]], width).mean(0)
+            means[rows] = self._donor.lined_up(values, donors, self._own.prompt[rows[0]], width, from_start).mean(0)
         return means
 
-    def resample(self, values: Tensor) -> Tensor:
+    def resample(self, values: Tensor, from_start: bool) -> Tensor:
         donors = [self._donor.first_rows[self._drawn[number]] for number in self._own.example]
-        return self._donor.lined_up(values, donors, self._own.prompt, len(self._own.positions))
+        return self._donor.lined_up(values, donors, self._own.prompt, len(self._own.positions), from_start)

@@ -38,6 +38,11 @@ def measure_instruments(
     lab: Lab, members: Sequence[Component], given: Sequence[Component], options: Options
 ) -> InstrumentValidity:
     require_upstream(given, members, lab.model.has_parallel_blocks)
+    scored = [*members, *(given if options.design == "observed" else [])]
+    if any(part.kind != "feature" for part in parts_of(scored)) and not len(lab.model.unembedding([0])):
+        return InstrumentValidity(
+            status="not_testable", reason="this model has no answer direction in its residual stream"
+        )
     used = list(range(lab.n)) if given else lab.halves[1]
     if len(used) < (needed := max(LEAST_EXAMPLES, EXAMPLES_PER_INSTRUMENT * len(given))):
         reason = f"it needs {needed if given else 2 * needed} examples, and there are {lab.n}"
@@ -98,7 +103,11 @@ def _add_bypass(
     each = shares(np.arange(len(used)))
     result.instruments = [
         Instrument(
-            component=instrument.name, effect=total[n].mean(), remaining=remaining[n].mean(), bypass_share=each[n]
+            component=instrument.name,
+            effect=total[n].mean(),
+            remaining=remaining[n].mean(),
+            bypass_share=each[n],
+            unsigned_share=np.abs(remaining[n]).mean() / max(floor, np.abs(total[n]).mean()),
         )
         for n, instrument in enumerate(instruments)
     ]

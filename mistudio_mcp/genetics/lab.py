@@ -60,9 +60,7 @@ class Lab:
         self.baseline = Baseline(self.runner, self.behavior)
         self.sweeper = self.baseline.sweeper
         self._donor_sweeper = self.baseline.counterfactual_sweeper or self.sweeper
-        self.layout, self._donor_layout = (
-            Layout(s, self.behavior.has_bos) for s in (self.sweeper, self._donor_sweeper)
-        )
+        self.layout, self._donor_layout = (Layout(s) for s in (self.sweeper, self._donor_sweeper))
         self._donors = Donors(self.behavior, self.layout, self._donor_layout, self.seed)
         self._clean: dict[Site, Tensor] = {}
         self._donor: dict[Site, Tensor] = {}
@@ -128,13 +126,12 @@ class Lab:
         self.record([site])
         return self._clean[site]
 
-    def ablated_values(self, site: Site, ablation: Ablation | None = None) -> Tensor:
+    def ablated_values(self, site: Site, ablation: Ablation | None = None, from_start: bool = False) -> Tensor:
         clean = self.clean_values(site)
         if (ablation or self.ablation) == "zero":
             return clean.new_zeros(()).expand_as(clean)
-        return (self._donors.mean if (ablation or self.ablation) == "mean" else self._donors.resample)(
-            self._donor[site]
-        )
+        draw = self._donors.mean if (ablation or self.ablation) == "mean" else self._donors.resample
+        return draw(self._donor[site], from_start)
 
     def ordinary_tokens(self, layer: int) -> Tensor:
         """At a layer of which features have been recorded."""
@@ -148,7 +145,7 @@ class Lab:
     def ablating(self, part: Part, ablation: Ablation | None = None) -> Patch:
         key, site = (part, ablation or self.ablation), self.site(part)
         if key not in self._patches:
-            self._patches[key] = Patch(site, self.where(part), self.ablated_values(site, ablation))
+            self._patches[key] = Patch(site, self.where(part), self.ablated_values(site, ablation, part.from_start))
         return self._patches[key]
 
     def restoring(self, part: Part) -> Patch:
@@ -182,7 +179,9 @@ class Lab:
         layout, rows, patches = self._donor_layout, list(range(len(self.layout.example))), {}
         for part in parts:
             site, where = self.site(part), layout.at(part.position)
-            values = self.layout.lined_up(self._clean[site], rows, layout.prompt, len(layout.positions))
+            values = self.layout.lined_up(
+                self._clean[site], rows, layout.prompt, len(layout.positions), part.from_start
+            )
             ordinary = self._ordinary[self._donor_sweeper, part.layer] if part.kind == "feature" else where
             patches[part] = Patch(site, where & ordinary, values)
         variants = [

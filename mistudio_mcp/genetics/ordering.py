@@ -15,6 +15,7 @@ from mistudio_mcp.genetics.results import Dip, KnockoutOrder, Step
 from mistudio_mcp.intervals import bootstrap_interval, mean_interval
 
 LEAST_COMPONENTS = 4
+LEAST_SHARE = 0.01
 SPEARMAN = 0.7
 
 
@@ -63,6 +64,12 @@ def measure_order(lab: Lab, members: Sequence[Component], order_by: str) -> Knoc
     )
     if violations:
         result.reason += f"; the curve falls at {', '.join(dip.at for dip in violations[:5])}"
+    active = np.maximum(np.abs(predicted)[order], np.abs(marginal.mean(1))) >= LEAST_SHARE * lab.size
+    if active.sum() < LEAST_COMPONENTS:  # One component and three idle ones would have a Spearman of 0.77.
+        result.status = "not_testable"
+        result.reason = (
+            f"an order needs {LEAST_COMPONENTS} components that move the behaviour by 1%, and {active.sum()} do"
+        )
     if (share := cumulative[-1].mean() / lab.size) < MAJOR:
         result.status, result.reason = "not_testable", f"all together cost {share:z.0%} of the behaviour, under 10%"
     return result

@@ -142,7 +142,7 @@ def _components(
     components = [Component.of([_part(workspace, behavior, model, name) for name in group]) for group in groups]
     parts = [part for component in components for part in component.parts]
     for number, part in enumerate(parts):
-        if other := next((other for other in parts[:number] if other.overlaps(part)), None):
+        if other := next((other for other in parts[:number] if other.overlaps(part, behavior.shortest_prompt)), None):
             raise Refusal(f"{part.name} repeats {other.name}. Name each component once.")
     return components
 

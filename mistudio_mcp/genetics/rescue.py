@@ -22,6 +22,7 @@ from mistudio_mcp.intervals import mean_interval, ratio_interval
 from mistudio_mcp.store.events import Array
 
 RECOVERY = 0.8
+OVERSHOOT = 1.2
 WHOLE = "circuit"
 
 
@@ -61,12 +62,16 @@ def measure_rescue(lab: Lab, members: Sequence[Component]) -> Rescue:
     reason = f"{subject} recovers {worst.recovery:z.2f}"
     if len(deciding) > 1:
         reason += f", the least of {len(deciding)} such rescues"
-    if worst.recovery >= RECOVERY and control >= RECOVERY:
-        reason += f", but restoring non-members recovers {control:.2f}"
+    if worst.recovery < RECOVERY:
+        reason += f"; {RECOVERY} is needed"
+    elif control >= RECOVERY:
+        reason += f"; non-members recover {control:.2f} too, so they lie on this route or on another"
+    if (most := deciding[-1].recovery) > OVERSHOOT:
+        reason += f"; a recovery of {most:.2f} overshoots, so a route that opposes the members is left out"
     removed, same_site = lab.effects([without(everything), without(everything, everything)])
     return Rescue(
-        status="pass" if worst.recovery >= RECOVERY > control else "fail",
-        reason=f"{reason}; {RECOVERY} is needed" if worst.recovery < RECOVERY else reason,
+        status="pass" if worst.recovery >= RECOVERY else "fail",
+        reason=reason,
         design=worst.design,
         rescues=reports,
         same_site_control=1 - same_site.sum() / removed.sum() if _is_major(lab, removed) else None,
@@ -150,5 +155,5 @@ def _report(lab: Lab, experiment: Experiment) -> Rescued:
         recovery=experiment.recovery,
         interval=ratio_interval(rescued.score - corrupt.score, clean.score - corrupt.score, lab.seed),
         control=experiment.recovery_of(experiment.control) if experiment.control else None,
-        norms=norms if experiment.recovery < RECOVERY else None,
+        norms=None if RECOVERY <= experiment.recovery <= OVERSHOOT else norms,
     )

@@ -147,7 +147,7 @@ class Rescued(Model):
     control: Number | None
     """The recovery from restoring as many non-members; null if there are none."""
     norms: Norms | None = Field(default=None, exclude_if=is_none)
-    """Given when recovery is under 0.8."""
+    """Given when recovery is under 0.8 or over 1.2."""
 
 
 class Rescue(Finding):
@@ -207,6 +207,8 @@ class Instrument(Model):
     """That effect with the members held clean."""
     bypass_share: Number
     """|remaining| over |effect|, or over 5% of the behaviour if that is more."""
+    unsigned_share: Number
+    """The same from each example's magnitudes. Far above bypass_share, a bypass cancels out over the examples."""
 
 
 class SideTest(Model):

@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from mistudio_mcp.genetics.results import AllelicSeries, ConfoundingSensitivity, Finding, InstrumentValidity, Verdict
+from mistudio_mcp.genetics.results import (
+    AllelicSeries,
+    ConfoundingSensitivity,
+    Finding,
+    InstrumentValidity,
+    Rescue,
+    Verdict,
+)
 from mistudio_mcp.genetics.schemas import CODES, Criterion
 
 TITLES: dict[Criterion, str] = {
@@ -23,7 +30,7 @@ _PASSED = {
     "epistasis": "Components interact non-additively",
     "rescue": "Deficit is reversible",
     "knockout_order": "Knockouts follow the predicted order, as a purely additive set's would too",
-    "instrument_validity": "The instruments reach the behaviour through the members",
+    "instrument_validity": "The instruments' mean effect passes through the members",
 }
 
 
@@ -32,6 +39,8 @@ def language_of(name: Criterion, finding: Finding) -> str:
     if finding.status == "not_testable":
         return f"{label} not testable: {finding.reason}."
     clauses = [f"{label} tested, not met"] if finding.status == "fail" else [_PASSED.get(name, "")]
+    if isinstance(finding, Rescue) and finding.status == "pass":
+        clauses += finding.reason.split("; ")[1:]
     if isinstance(finding, InstrumentValidity) and finding.status == "pass":
         clauses.append(_of_estimates(finding))
     if isinstance(finding, ConfoundingSensitivity) and (effect := finding.necessity):
@@ -57,6 +66,13 @@ def _of_estimates(finding: InstrumentValidity) -> str:
 
 def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion]) -> Verdict:
     passed = {name for name, finding in findings.items() if finding.status == "pass"}
+    sensitivity = findings.get("confounding_sensitivity")
+    if (
+        isinstance(sensitivity, ConfoundingSensitivity)
+        and sensitivity.necessity
+        and sensitivity.necessity.difference < 0
+    ):
+        passed.discard("confounding_sensitivity")  # A robust rise is no evidence that the members do the task.
     sentences = ["Circuit has genetic-pathway structure."] if passed.issuperset(_PATHWAY) else []
     sentences += [
         findings[name].language if name in findings else f"{TITLES[name]} ({code}) not tested: it was skipped."

@@ -1,6 +1,9 @@
 """The in-process executor. One worker thread owns the device, since hooks are model-wide state."""
 
+import ctypes
+import gc
 import logging
+import platform
 import queue
 import shutil
 import sqlite3
@@ -27,9 +30,18 @@ from mistudio_mcp.store.workspace import Workspace
 if TYPE_CHECKING:
     from mistudio_mcp.engine.residents import Residents
 
+HEAVY_SECONDS = 2
+
 Work = Callable[[Job], BaseModel]
 
 logger = logging.getLogger(__name__)
+
+
+def _return_memory() -> None:
+    """A finished job's objects can refer to each other, and glibc keeps what is freed."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Executor:
@@ -81,7 +93,7 @@ class Executor:
 
     def _work(self) -> None:
         while item := self._queue.get():
-            task_id, work = item
+            (task_id, work), started = item, time.monotonic()
             try:
                 self._run(task_id, work)
             except Cancelled:
@@ -91,6 +103,8 @@ class Executor:
             except Exception as error:
                 logger.exception("Task %s failed", task_id)
                 self._fail(task_id, explain_failure(error))
+            if time.monotonic() - started > HEAVY_SECONDS:
+                _return_memory()
 
     def _run(self, task_id: str, work: Work) -> None:
         if not self.tasks.update(task_id, status="running", message="Loading libraries."):

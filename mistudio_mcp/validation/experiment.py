@@ -131,7 +131,9 @@ class Experiment:
             reason=self._reason(standing),
             n_prompts=n,
             mediating_heads=self.design.mediating_heads,
-            example=self.prompts[0].text[:SHOWN_EXAMPLE] if self.design.mediating_heads and n else None,
+            example=self.prompts[self.measured.clean.argmax()].text[:SHOWN_EXAMPLE]
+            if self.measured and self.design.mediating_heads
+            else None,
             heldout_share=sum(prompt.heldout for prompt in self.prompts) / n if n else None,
             cofire_rate=self.cofire_rate,
             rung=standing.rung,
