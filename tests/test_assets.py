@@ -1,12 +1,15 @@
 """Registering, training, listing and deleting."""
 
 import json
+import os
 import shutil
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
+from sae_lens.loading import pretrained_sae_loaders as loaders
 from safetensors.torch import load_file, save_file
 
 from mistudio_mcp.assets import published
@@ -270,3 +273,46 @@ def test_a_model_without_a_tokenizer_or_with_cut_weights_is_refused(agent, files
     assert "does not hold" in agent.failure("register_model", source=str(data / "cut"))
     (data / "cut" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../other"}}))
     assert "outside its folder" in agent.refusal("register_model", source=str(data / "cut"))
+
+
+def test_the_gemma_scope_layout(mined, hub, monkeypatch):
+    """sae-lens takes the sizes from the names, and these are the planted ones."""
+    sizes, real = {"d_in": planted.D_MODEL, "d_sae": planted.N_FEATURES}, loaders.get_gemma_2_config_from_hf
+    monkeypatch.setattr(
+        loaders, "get_gemma_2_config_from_hf", lambda *given, **options: real(*given, **options) | sizes
+    )
+    folder, rows = (
+        hub("lab/gemma-scope-2b-pt-res") / "layer_1/width_16k/average_l0_9",
+        planted.directions()[: planted.N_FEATURES].numpy(),
+    )
+    folder.mkdir(parents=True)
+    biases = {"b_enc": 0 * rows[:, 0], "b_dec": 0 * rows[0], "threshold": 0 * rows[:, 0] + 0.05}
+    np.savez(folder / "params.npz", W_enc=rows.T, W_dec=rows, **biases)
+    sae = mined.job(
+        "register_sae",
+        model_id=mined.model_id,
+        source="lab/gemma-scope-2b-pt-res",
+        sae_name="layer_1/width_16k/average_l0_9",
+    )
+    assert (sae["layer"], sae["architecture"]) == (1, "jumprelu")
+    assert explained(mined, sae["sae_id"]) == pytest.approx(explained(mined, mined.sae_ids[1]), abs=1e-4)
+
+
+class Marker:
+    """Makes a folder when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_pickled_objects_in_weights_are_never_built(mined, hub, files, data):
+    shutil.copytree(files.model, data / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    save_dictionary_learning(hub("lab/saes") / "resid_post_layer_1")
+    for path in (data / "model/pytorch_model.bin", next(data.parent.glob("hub/**/ae.pt"))):
+        torch.save({"weight": Marker(data / "unpickled")}, path)
+    mined.failure("register_model", source=str(data / "model"))
+    mined.failure("register_sae", model_id=mined.model_id, source="lab/saes", sae_name="resid_post_layer_1")
+    assert not (data / "unpickled").exists()

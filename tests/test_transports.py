@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import httpx2
 import psutil
 import pytest
+from mcp import MCPError
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.support import planted
@@ -204,3 +205,21 @@ def test_the_demo_runs_on_the_users_own_model_corpus_and_saes(tmp_path, files):
         ".png",
     ):
         assert expected in demo.stdout
+
+
+def test_a_job_outlives_an_http_client_that_hangs_up(tmp_path, files):
+    with http_server(tmp_path, "--allow-dirs", str(files.root), MISTUDIO_TOKEN="token") as url:
+
+        def client():
+            http = httpx2.AsyncClient(headers={"Authorization": "Bearer token"}, trust_env=False, timeout=60)
+            return connected(streamable_http_client(url, http_client=http))
+
+        with client() as impatient, pytest.raises(MCPError):
+            impatient.portal.call(
+                lambda: impatient.client.call_tool(
+                    "register_model", {"source": str(files.model)}, read_timeout_seconds=1
+                )
+            )
+        with client() as agent:
+            (task,) = agent.call("get_task_status")["tasks"]
+            assert agent.finish(task)["status"] == "completed"

@@ -69,7 +69,12 @@ def _describe(workspace: Workspace, record: Record) -> Json:
 
 
 def delete_asset(workspace: Workspace, arguments: DeleteAsset) -> Deleted:
-    catalog, record_id = workspace.catalog, arguments.id
+    with workspace.spending_reserve():
+        return _delete(workspace, arguments.id)
+
+
+def _delete(workspace: Workspace, record_id: str) -> Deleted:
+    catalog = workspace.catalog
     with catalog.transaction():
         kind = catalog.kind_of(record_id)
         if kind is None:

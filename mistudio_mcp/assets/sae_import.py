@@ -3,6 +3,7 @@
 import hashlib
 from glob import escape
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -110,6 +111,10 @@ def _load(source: SaeSource) -> Any:
                 with hub_access(source.source):
                     return SAE.from_pretrained(source.source, source.name)
             return _load_repository(source.source, source.name)
+    except UnpicklingError as error:
+        raise Refusal(
+            f"The weights of {source.source} hold objects other than tensors, which are never loaded."
+        ) from error
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise Refusal(f"sae-lens cannot load {source.source}: {describe_failure(error)}") from error
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 def loading(folder: Path) -> Iterator[None]:
     try:
         yield
+    except UnpicklingError as error:
+        raise Refusal(f"The weights in {folder} hold objects other than tensors, which are never loaded.") from error
     except (ValueError, OSError, KeyError, NotImplementedError, SafetensorError) as error:
         raise Refusal(
             f"{folder} does not hold a supported decoder-only model that loads without "

@@ -1,13 +1,16 @@
 """A home with its catalog, and the folders and judges outside it that may be used."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.settings import JudgeSettings
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.records import Record
+
+RESERVE_BYTES = 2**20
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -24,6 +27,21 @@ class Workspace:
         self.inbox.mkdir(exist_ok=True)
         self.readable = list(dict.fromkeys(folder.resolve() for folder in [*readable, self.inbox]))
         self.catalog = Catalog(self.home / "catalog.sqlite")
+        self._keep_reserve()
+
+    def _keep_reserve(self) -> None:
+        with suppress(OSError):
+            if not (path := self.locks / "reserve").exists() or path.stat().st_size < RESERVE_BYTES:
+                path.write_bytes(bytes(RESERVE_BYTES))
+
+    @contextmanager
+    def spending_reserve(self) -> Iterator[None]:
+        """A deletion must write to the catalog before it frees anything, so some space is kept for that."""
+        (self.locks / "reserve").unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            self._keep_reserve()
 
     def folder(self, record: Record) -> Path:
         return self.folder_of(record.kind, record.id)
