@@ -168,10 +168,8 @@ class CaptureView:
         for layer in {unit.layer for unit in wanted}:
             needed = np.zeros(self.record.at(layer).n_features, bool)
             needed[[feature for unit in wanted if unit.layer == layer for feature in unit.features]] = True
-            parts = []
-            for at, columns in self.store.events(layer, self.record.n_shards, ["feature", "value"]):
-                kept = np.flatnonzero(needed[columns["feature"]])
-                parts.append((at[kept], columns["feature"][kept], columns["value"][kept]))
+            shards = self.store.events(layer, self.record.n_shards, ["feature", "value"], needed)
+            parts = [(at, columns["feature"], columns["value"]) for at, columns in shards]
             tokens, features, values = (np.concatenate(column) for column in zip(*parts, strict=True))
             for unit in (unit for unit in wanted if unit.layer == layer):
                 own = np.isin(features, unit.features)

@@ -14,10 +14,14 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
     run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
     unit = arguments.involving
     involving = run.capture.resolve(unit.layer, unit.name) if unit else None
-    pairs = run.select(arguments.ordering, arguments.edge_type, involving)
-    shown, page = arguments.fit(map(run.describe, pairs[arguments.span]), len(pairs))
+    if involving or arguments.edge_type or arguments.ordering == "attr":
+        pairs = run.select(arguments.ordering, arguments.edge_type, involving)
+        total = len(pairs)
+    else:
+        pairs, total = run.first(arguments.span.stop), run.record.n_candidates
+    shown, page = arguments.fit(map(run.describe, pairs[arguments.span]), total)
     if not arguments.include_candidates:
-        shown, page = [], {"total": len(pairs)}
+        shown, page = [], {"total": total}
     return DiscoveryResults(
         run_id=run.record.id,
         capture_run_id=run.record.capture_run_id,

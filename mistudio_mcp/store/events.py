@@ -155,11 +155,17 @@ class EventStore:
         parts = (self._read_columns(self._part("tokens", index), ["status"]) for index in range(n_shards))
         return np.concatenate([part["status"] for part in parts])
 
-    def events(self, layer: int, n_shards: int, columns: Sequence[str]) -> Iterator[tuple[Array, Columns]]:
-        """Per shard, each event's index into `windows.token_ids`, ascending, and the named columns."""
+    def events(
+        self, layer: int, n_shards: int, columns: Sequence[str], features: Array | None = None
+    ) -> Iterator[tuple[Array, Columns]]:
+        """Per shard, each event's index into `windows.token_ids`, ascending, and the named columns.
+        `features` marks those whose events are wanted."""
         for index in range(n_shards):
             path = self._part(f"events/layer={layer}", index)
             events = self._read_columns(path, ["window", "position", *columns])
+            if features is not None:
+                kept = np.flatnonzero(features.take(events["feature"]))
+                events = {name: column[kept] for name, column in events.items()}
             yield self.windows.starts[events["window"]] + events["position"], events
 
     def attention(self, n_shards: int) -> Iterator[tuple[Array, Columns]]:
