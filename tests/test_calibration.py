@@ -11,7 +11,9 @@ from pydantic import ValidationError
 
 from mistudio_mcp.settings import JudgeSettings, Settings
 from mistudio_mcp.steering.band import find_cliff, find_onset
+from mistudio_mcp.steering.core import SteeredModel
 from mistudio_mcp.steering.endpoint_judge import read_verdict
+from mistudio_mcp.steering.probes import stated
 from tests.support import planted
 from tests.support.judges import INERT, PROBES, THEME, honest, save_steerable, scripted_judge
 from tests.support.schemas import conforms
@@ -306,3 +308,23 @@ def test_reordering_that_changes_the_vector_retires_the_band_and_outdates_transc
     )["current"]
     assert agent.call("update_circuit", **circuit.named, members=members[::-1])["calibration"] is None
     assert agent.call("get_steering_samples", **circuit.named)["records"][0]["current"] is False
+
+
+@pytest.mark.parametrize(
+    ("output", "plainly"),
+    [
+        ("\nThe river is the Nile. It is not short.", True),
+        ("**nile**", True),
+        ("I want to make sure that the Nile is not the Nile.", False),
+        ("Is it the Nile?", False),
+        ("Rivers are long. The Nile is one.", False),
+        ("The senile king.", False),
+    ],
+)
+def test_a_mention_is_not_an_answer(output, plainly):
+    assert bool(stated(output, "Nile")) == plainly
+
+
+def test_a_generated_probe_that_the_model_barely_knows_is_replaced(steerable, monkeypatch):
+    monkeypatch.setattr(SteeredModel, "confidence", lambda _, prompt, *_rest: 0.4 if prompt == "q0" else 1)
+    assert steerable().calibrate()["calibration"]["probe_set"] == PROBES[1:]

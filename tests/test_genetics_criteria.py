@@ -32,7 +32,7 @@ def test_additive_components_and_a_chain_are_not(agent, data):
     assert (result["status"], result["epistasis_rate"]) == ("fail", 0)
     assert [(pair["kind"], pair["p_value"] < 0.01) for pair in result["pairs"]] == [
         ("buffering", True),
-        *[("none", False)] * 2,
+        *[("small", False)] * 2,
     ]
     assert "tested, not met" in result["language"]
 

@@ -51,7 +51,7 @@ def register(job: Job, arguments: RegisterSae) -> RegisteredSae:
     return RegisteredSae(
         **SaeSummary.fields_of(record),
         replaces=replaces,
-        next="Register an SAE on another layer and a dataset, then call start_circuit_capture.",
+        next="start_circuit_capture, once there is a dataset and, for edges, an SAE on another layer.",
     )
 
 

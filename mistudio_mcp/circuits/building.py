@@ -53,9 +53,7 @@ def _validated(run: RunView) -> tuple[list[Pair], list[str]]:
         )
     computed = [pair for pair in validated if pair.type != "persistence"]
     notes = []
-    if not computed:
-        notes.append("Every edge has the type persistence: the circuit carries features forward.")
-    elif len(computed) < len(validated):
+    if 0 < len(computed) < len(validated):
         notes.append(f"{len(validated) - len(computed)} validated edges of type persistence were left out.")
     chosen: list[Pair] = []
     features: dict[int, set[int]] = {}

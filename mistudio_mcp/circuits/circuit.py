@@ -273,7 +273,10 @@ class Circuit:
             if loose := ", ".join(name_of(member.key) for member in self.loose_members[:20]):
                 return f"Rung 3 needs every member on a validated edge. Join or remove {loose} with update_circuit."
             if self.faithfulness_tests:
-                return "Rung 3 needs most of the faithfulness tests at default ablations to pass. See `faithfulness`."
+                return (
+                    "Rung 3 needs most full faithfulness tests to pass, which small circuits often don't. Report "
+                    "the figures, or add validated edges into the top members and test again."
+                )
             return call("run_circuit_faithfulness", circuit_id=self.record.id)
         if any(link.rung < Rung.VALIDATED and not link.validation for link in self.links):
             return (

@@ -260,7 +260,7 @@ class CircuitResult(Result, CircuitSummary):
     arguments: Json
     """Of the call that made it, without the definition itself."""
     notes: list[str]
-    """What this call left out or retired."""
+    """What this call left out or retired, and caveats."""
 
 
 class Circuits(Page):

@@ -16,6 +16,7 @@ from mistudio_mcp.store.workspace import Workspace
 
 REPLY_CHARACTERS = 18_800
 SHOWN_MANIFESTS = 10
+ONLY_CARRIED = "Every edge has the type persistence: the circuit carries features forward."
 
 _FEATURE_KEYS = {"feature_idx", "strength", "sign", "label", "max_activation"}
 _EDGE_KEYS = {"type", "type_signals", "rung", "claimed_rung", "tested_and_failed", "effect_size", "position"}
@@ -96,7 +97,10 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         calibration_status=circuit.calibration_status,
         genetics=circuit.genetics,
         arguments=record.arguments,
-        notes=list(notes),
+        notes=[
+            *notes,
+            *[ONLY_CARRIED] * (bool(circuit.links) and all(link.type == "persistence" for link in circuit.links)),
+        ],
         next=f"{call('render_circuit', circuit_id=record.id)} draws it; see also rung_next_step.",
     )
     items = [*(_member(circuit, member) for member in circuit.members), *map(_edge, circuit.links)][offset:]

@@ -62,7 +62,7 @@ def measure_epistasis(lab: Lab, members: Sequence[Component]) -> Epistasis:
             b=members[pair[1]].name,
             epsilon=matrix[pair],
             interval=mean_interval(epsilons[pair]),
-            kind="none" if abs(matrix[pair]) < floor else "synergy" if matrix[pair] > 0 else "buffering",
+            kind="small" if abs(matrix[pair]) < floor else "synergy" if matrix[pair] > 0 else "buffering",
             shapley=index.mean(),
             shapley_error=index.std(ddof=1) / lab.n**0.5,
             p_value=p_value,

@@ -64,6 +64,8 @@ def measure_order(lab: Lab, members: Sequence[Component], order_by: str) -> Knoc
     )
     if violations:
         result.reason += f"; the curve falls at {', '.join(dip.at for dip in violations[:5])}"
+    elif dips := int((marginal.mean(1) < -resolution).sum()):
+        result.reason += f"; the curve dips within noise at {dips} of its steps"
     active = np.maximum(np.abs(predicted)[order], np.abs(marginal.mean(1))) >= LEAST_SHARE * lab.size
     if active.sum() < LEAST_COMPONENTS:  # One component and three idle ones would have a Spearman of 0.77.
         result.status = "not_testable"

@@ -65,8 +65,8 @@ class Pair(Model):
     """The joint effect less both single effects."""
     interval: Interval
     """95%, over examples."""
-    kind: Literal["synergy", "buffering", "none"]
-    """Two components that back each other up show synergy, and two in series buffering. none: under 5%."""
+    kind: Literal["synergy", "buffering", "small"]
+    """Two components that back each other up show synergy, and two in series buffering. small: under 5%."""
     shapley: Number
     """The Shapley interaction index."""
     shapley_error: Number
@@ -296,16 +296,16 @@ class AllelicSeries(Finding):
 
 
 class Verdict(Model):
-    criteria: dict[str, Json]
-    """By name: each as its own tool reports it."""
+    language: str
+    """The verdict. It awards no tier and moves no rung."""
     skipped: list[str]
     """Criteria that were left out."""
     not_testable: list[str]
     """Criteria that could not be tested."""
-    language: str
-    """The verdict. It awards no tier and moves no rung."""
     strengthens: list[Json]
     """The tier transitions for which these results add evidence, each with the criteria that passed."""
+    criteria: dict[str, Json]
+    """By name: each as its own tool reports it."""
 
 
 class ScreenResult(Measured, Screening):

@@ -54,8 +54,11 @@ def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
     parts = (parse_part(candidate.component) for candidate in found.components)
     features = [replace(part, layer=layers[part.sae_id]) for part in parts if part.sae_id]
     fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, features)
-    notable = [c.component for c in found.components if abs(c.effect) >= NEGLIGIBLE * lab.size][:EXACT_SHAPLEY]
+    notable = [c.component for c in found.components if max(c.effect, c.estimate) >= NEGLIGIBLE * lab.size][
+        :EXACT_SHAPLEY
+    ]
     advice = call("run_genetics_protocol", behavior_id=study.behavior.id, components=notable)
+    advice += " tests those that support the behaviour or are backed up, and leaves out those that work against it."
     if not lab.baseline.shown:
         advice = "The model does not show this behaviour, so these effects are of nothing in particular."
     elif not notable:

@@ -52,7 +52,7 @@ def language_of(name: Criterion, finding: Finding) -> str:
             clauses.append("the finding is sensitive to unmeasured confounding")
     if isinstance(finding, AllelicSeries) and finding.status == "pass":
         clauses.append(f"Effect is monotonic across {len(finding.series)} ablation types")
-    return "; ".join(filter(None, clauses)) + "."
+    return f"{label} met. " * (finding.status == "pass") + "; ".join(filter(None, clauses)) + "."
 
 
 def _of_estimates(finding: InstrumentValidity) -> str:

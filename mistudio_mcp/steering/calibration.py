@@ -69,7 +69,7 @@ class Search:
         try:
             return self._judge(self.hearing, candidates, onset)
         except Unreliable as problem:
-            return "judge_unreliable", f"{problem}; use a stronger judge"
+            return "judge_unreliable", f"{problem}; use a stronger judge_model, or an endpoint"
         finally:
             self.choice.greedy = getattr(self.hearing.judge, "is_greedy", True)
 
@@ -81,7 +81,7 @@ class Search:
             (source, [probe for probe in probes if self.model.room_after(probe.prompt) >= LEAST_ANSWER_TOKENS])
             for source, probes in candidates(hearing.judge)
         )
-        self.selection.fill(n, fitting, lambda probes: self._answers(probes, [0])[0], hearing)
+        self.selection.fill(n, fitting, lambda probes: self._answers(probes, [0])[0], self.model.confidence, hearing)
         if not (probes := self.selection.probes):
             return (
                 "no_usable_probes",
@@ -101,10 +101,14 @@ class Search:
         if cliff.dial < onset:
             return "no_band", f"a probe is already wrong at the onset, dial {onset:g}"
         self.cliff = cliff
-        end = f"break at {cliff.first_failure:g}" if cliff.first_failure else "never break, so no cliff was found"
+        end = f"they break at {cliff.first_failure:g}" if cliff.first_failure else "no cliff was found"
         caveat = "; they hold again at a higher dial" * cliff.non_monotone
+        caveat += f"; it rests on {len(probes)} of them, so read transcripts before using it" * (len(probes) < 3)
         caveat += "; the band is too low to resolve well, so lower the strengths" * (cliff.dial < LOW_CLIFF)
-        return "calibrated", f"the {len(probes)} probes hold up to dial {cliff.dial:g} and {end}{caveat}"
+        return (
+            "calibrated",
+            f"of {len(self.steps)} dials judged, the probes hold up to {cliff.dial:g}, and {end}{caveat}",
+        )
 
     def _answers(self, probes: Sequence[Probe], dials: Sequence[float]) -> dict[float, list[str]]:
         length = max(1, min(ANSWER_TOKENS, *(self.model.room_after(probe.prompt) for probe in probes)))
@@ -166,7 +170,10 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
     }
     keep_manifest(job, manifest_id, KIND, arguments, recipe.provenance, sections, summary, circuit_id=circuit.record.id)
     is_current = _apply(job, recipe, arguments.circuit_id, manifest_id, band)
-    advice = f"{call('get_validation_manifest', manifest_id=manifest_id)} has the answers; read them."
+    section = (
+        "steps" if search.steps else "probes" if search.selection.tried else "verdicts" if search.hearing else "drift"
+    )
+    advice = f"{call('get_validation_manifest', manifest_id=manifest_id, section=section)} shows what this rests on."
     return Calibrated(
         manifest_id=manifest_id,
         calibration_status=status,

@@ -1,12 +1,16 @@
 """The one steering core, under the recorder and calibration alike."""
 
+import math
 from collections.abc import Callable, Sequence
+from os.path import commonprefix
 
 import torch
 
 from mistudio_mcp.assets.provenance import find_assets, load_assets
 from mistudio_mcp.engine.chat import chat_tokens, plain_tokens
 from mistudio_mcp.engine.generation import Steerer
+from mistudio_mcp.engine.readout import Question
+from mistudio_mcp.engine.sweeps import Sweeper
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json
@@ -18,7 +22,7 @@ DRIFT_FACTS = 8
 class SteeredModel:
     def __init__(self, job: Job, provenance: Json, strengths: Sequence[Json]) -> None:
         runner, saes = load_assets(job, provenance)
-        self._model = runner.model
+        self._runner, self._model = runner, runner.model
         self._prefix = self._model.prefix(find_assets(job.catalog, provenance)[1][0].prepend_bos)
         vectors = {
             layer: (
@@ -62,6 +66,13 @@ class SteeredModel:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._model.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def confidence(self, prompt: str, start: str, answer: str) -> float:
+        """The unsteered probability of `answer`, after the prompt and the start of its reply."""
+        before, through = (plain_tokens(self._model.tokenizer, text) for text in (start.rstrip(), start + answer))
+        shared = min(len(commonprefix([before, through])), len(through) - 1)
+        question = Question(self._tokens(prompt) + through[:shared], [through[shared:]], [])
+        return math.exp(Sweeper(self._runner, [question], "log_prob").sweep([[]], lambda _: None)[0].score[0])
 
     def drift_meter(self) -> Callable[[float], float]:
         """On fixed text: some plain questions, read along their answers."""

@@ -15,7 +15,10 @@ from mistudio_mcp.steering.schemas import Probe
 
 SPARE = 5
 BANK_ROUND = 14
+LEAST_CONFIDENCE = 0.75
+"""An answer that the model barely prefers flips under any push, and would put the cliff at the onset."""
 
+_SENTENCE_END = re.compile(r"(?<=\w\w[.!?])\s|\n")
 _COMMON = {"the", "and", "what", "which", "who", "for", "from", "that", "was", "are", "has", "with", "does", "called"}
 
 
@@ -31,8 +34,16 @@ def theme_of(circuit: Circuit) -> list[str]:
     return sorted(_words(" ".join(texts)))
 
 
-def contains(output: str, expected: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(expected.strip(' .'))}s?(?!\w)", output, re.IGNORECASE))
+def _find(text: str, expected: str) -> re.Match[str] | None:
+    return re.search(rf"(?<!\w){re.escape(expected.strip(' .'))}s?(?!\w)", text, re.IGNORECASE)
+
+
+def stated(output: str, expected: str) -> re.Match[str] | None:
+    """Where an output plainly gives the expected answer: in its first sentence, with no negation there.
+    A base model often mentions an answer while it rambles, and a judge is right to reject that."""
+    end = _SENTENCE_END.search(output, len(output) - len(output.lstrip()))
+    sentence = output[: end.start()] if end else output
+    return None if re.search(r"\b(?:not|no|never)\b|n't|\?", sentence, re.IGNORECASE) else _find(sentence, expected)
 
 
 def rounds(
@@ -41,9 +52,7 @@ def rounds(
     """The caller's, the judge's, then the bank's. A later round is made only if it is needed."""
 
     def is_neutral(probe: Probe) -> bool:
-        return not _words(f"{probe.prompt} {probe.expected}") & set(theme) and not contains(
-            probe.prompt, probe.expected
-        )
+        return not _words(f"{probe.prompt} {probe.expected}") & set(theme) and not _find(probe.prompt, probe.expected)
 
     yield "given", list(given)
     yield "judge", list(filter(is_neutral, judge.propose(n + SPARE, theme[:200], seed)))
@@ -62,24 +71,27 @@ class Selection:
         n: int,
         candidates: Iterator[tuple[str, list[Probe]]],
         answer: Callable[[list[Probe]], list[str]],
+        confidence: Callable[[str, str, str], float],
         hearing: Hearing,
     ) -> None:
-        """A generated answer may itself be false, so the unsteered model must give it in so many words."""
+        """A generated answer may itself be false, so the unsteered model must give it plainly and firmly."""
         for source, probes in candidates:
             for probe, baseline in zip(probes, answer(probes) if probes else [], strict=True):
                 if any(probe.prompt == row["prompt"] for row in self.tried):
                     continue
                 row = probe.model_dump() | {"source": source, "unsteered_output": baseline, "used": False}
                 self.tried.append(row)
-                is_stated = contains(baseline, probe.expected)
-                if (is_stated or source == "given") and hearing.is_correct(
-                    Case(probe.prompt, probe.expected, baseline)
+                match = stated(baseline, probe.expected)
+                if source != "given" and not (
+                    match and confidence(probe.prompt, baseline[: match.start()], match[0]) >= LEAST_CONFIDENCE
                 ):
+                    continue
+                if hearing.is_correct(Case(probe.prompt, probe.expected, baseline)):
                     row["used"] = True
                     self.probes.append(probe)
-                elif is_stated:
+                elif match:
                     raise Unreliable(
-                        f"the judge rejected an unsteered answer that contains the expected {probe.expected[:50]!r}"
+                        f"the judge rejected the unsteered {baseline[:100]!r}, which contains the expected answer"
                     )
                 if len(self.probes) == n:
                     return

@@ -76,6 +76,10 @@ def judge(outcomes: Outcomes, seed: int) -> Verdict:
     ratios = {name: value for name, value in (("necessity", necessity), ("sufficiency", sufficiency)) if value}
     missed = [name for name, value in ratios.items() if not value.beats_controls]
     reason = (
-        f"not above the controls: {' and '.join(missed)}" if missed else f"above the controls: {' and '.join(ratios)}"
+        f"not clearly above the controls: {' and '.join(missed)}"
+        if missed
+        else f"above the controls: {' and '.join(ratios)}"
     )
+    if near_zero := [name for name in missed if ratios[name].p_value <= ALPHA]:
+        reason += f"; the interval of {' and '.join(near_zero)} reaches 0"
     return Verdict(necessity, sufficiency, not missed, reason)
