@@ -1,11 +1,17 @@
 """Reading, finding and labelling features, and clusters through the whole loop."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mistudio_mcp.assets.lexicon import Lexicon
+from mistudio_mcp.capture import feature_table, plan
+from mistudio_mcp.capture.examples import examples_among, top_examples
+from mistudio_mcp.capture.listing import readable_capture
+from mistudio_mcp.capture.units import Unit
 from mistudio_mcp.engine.model import LanguageModel
 from tests.support import planted
 from tests.support.agent import key_of, unit_ref
@@ -32,6 +38,21 @@ def test_a_feature_is_shown_with_its_firing_token_in_context(mined, files):
     assert [token.strip() for token in source["promoted_tokens"][:3]] == ["w0c", "w0b", "w0a"]
     silent = mined.call("get_feature", capture_run_id=mined.capture_id, layer=0, feature_idx=planted.SILENT)
     assert (silent["frequency"], silent["examples"], silent["impact_estimate"]["value"]) == (0, [], 0)
+
+
+def test_the_stored_strongest_events_give_what_a_scan_gives(mined, monkeypatch):
+    monkeypatch.setattr(plan, "SHARD_TOKENS", 2000)
+    capture = readable_capture(mined.executor.workspace, mined.capture(mined.request, seed=1))
+    assert capture.record.n_shards > 2
+    units = [Unit(1, (feature,)) for feature in range(capture.record.at(1).n_features)]
+    scanned, (features, tokens, _) = capture.events(units), capture.store.strongest(1)
+    for unit, (at, values) in scanned.items():
+        expected = at[np.argsort(-values, kind="stable")[: feature_table.STRONGEST_EVENTS]]
+        assert tokens[features == unit.features[0]].tolist() == expected.tolist()
+    for n in (8, 50):
+        assert top_examples(capture, units, n) == [examples_among(capture, *scanned[unit], n) for unit in units]
+    shutil.rmtree(capture.store.folder / "events")
+    assert len(mined.call("get_feature", capture_run_id=capture.record.id, layer=1, feature_idx=20)["examples"]) == 8
 
 
 @pytest.mark.parametrize("family", planted.FAMILIES)

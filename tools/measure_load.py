@@ -45,7 +45,7 @@ with ExitStack() as stack:
         ("get_discovery_results", {"run_id": run["run_id"]}),
         ("list_validation_manifests", {}),
     ]
-    task = first.call("start_circuit_capture", **capture["arguments"] | {"seed": time.time_ns(), "sample_cap": 1000})
+    task = first.call("start_circuit_capture", **capture["arguments"] | {"seed": time.time_ns(), "sample_cap": 2000})
 
     def read(number: int) -> list[float]:
         rng, seconds = np.random.default_rng(number), []

@@ -1,6 +1,6 @@
 """Runs the core loop at default settings through a stdio client, in a new home, and prints its figures.
 
-python tools/measure_loop.py --model ID --corpus FILE --sae FOLDER --sae FOLDER
+python -m tools.measure_loop --model ID --corpus FILE --sae FOLDER --sae FOLDER
 """
 
 import argparse

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mistudio_mcp.engine.model import LanguageModel
 
 _VOCABULARY, _TOKENIZER, _UNEMBEDDING = "vocabulary.json", "tokenizer.json", "unembedding.npy"
-_ROWS_AT_A_TIME = 4096
+_ROWS_AT_A_TIME = 1024
 
 
 def save_lexicon(folder: Path, model: "LanguageModel") -> None:
@@ -66,7 +66,8 @@ class Lexicon:
         """The tokens whose logits a direction would raise most, if no later block changed it."""
         rows = np.load(self._folder / _UNEMBEDDING, mmap_mode="r")
         blocks = np.array_split(rows, 1 + len(rows) // _ROWS_AT_A_TIME)
-        logits = np.concatenate([block.astype(np.float32) @ direction.astype(np.float32) for block in blocks])
+        # A matrix product would wake BLAS's threads, which spin on the cores that a running job needs.
+        logits = np.concatenate([np.vecdot(block.astype(np.float32), direction.astype(np.float32)) for block in blocks])
         return [self.vocabulary[token][:30] for token in np.argsort(-logits, kind="stable")[:n]]
 
 

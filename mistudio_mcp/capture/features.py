@@ -26,14 +26,16 @@ def get_feature(workspace: Workspace, arguments: GetFeature) -> Feature:
     )
     unit = capture.resolve(layer, index)
     sae, captured = capture.sae(layer), capture.record.at(layer)
-    tokens, values = capture.events([unit])[unit]
+    count, total, squares, maximum = (
+        capture.statistic(layer, name)[index].item() for name in ("events", "sum", "sum_of_squares", "max")
+    )
     direction = directions(workspace, sae, "decoder")[index].astype(np.float32)
     frequency = float(capture.frequencies(layer)[index])
-    mean, rms = (float(values.mean()), float(np.sqrt(np.mean(values**2)))) if len(values) else (0.0, 1.0)
+    mean, rms = (total / count, (squares / count) ** 0.5) if count else (0.0, 1.0)
     magnitude = mean * captured.mean_scale * float(np.linalg.norm(direction)) / captured.median_norm
     examples = (
         FeatureExample(text=f"{example.before}[[{example.token}]]{example.after}", **vars(example))
-        for example in top_examples(capture, tokens, values, arguments.n_examples)
+        for example in top_examples(capture, [unit], arguments.n_examples)[0]
     )
     seeds = [{"layer": layer, "feature_idx": index}]
     return Feature(
@@ -44,8 +46,8 @@ def get_feature(workspace: Workspace, arguments: GetFeature) -> Feature:
         top_tokens=capture.top_tokens(unit, SHOWN_TOKENS),
         neuronpedia_url=neuronpedia_url(sae, index),
         frequency=frequency,
-        n_firings=len(values),
-        max_activation=values.max(initial=0),
+        n_firings=count,
+        max_activation=maximum,
         promoted_tokens=lexicon_of(workspace, sae.model_id).promoted(direction, SHOWN_TOKENS),
         examples=leading(examples, 2000 * max(8, arguments.n_examples)) if arguments.n_examples else [],
         impact_estimate=ImpactEstimate(

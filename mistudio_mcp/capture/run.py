@@ -136,7 +136,7 @@ def _finish(job: Job, request: CaptureRequest, record: CaptureRecord, store: Eve
     tokens = lexicon_of(job.workspace, request.model.id).vocabulary
     record.layers = [with_quality(at, add_sums([part[str(at.layer)] for part in sums])) for at in record.layers]
     for layer in record.layers:
-        store.write_features(layer.layer, summarize_features(store, layer, record.n_shards, tokens))
+        summarize_features(store, layer, record.n_shards, tokens)
     counts = np.bincount(store.token_status(record.n_shards), minlength=3)
     record.n_special_tokens, record.n_outlier_tokens = int(counts[SPECIAL]), int(counts[OUTLIER])
     record.n_counted_tokens = int(counts[COUNTED])

@@ -74,16 +74,17 @@ def measure_epistasis(lab: Lab, members: Sequence[Component]) -> Epistasis:
     ]
     counted, between = sum(pair.counts for pair in pairs), matrix - np.diag(np.diag(matrix))
     groups, eigenvalues = interactions.spectral_modules(between, floor)
+    pairs.sort(key=lambda pair: not pair.counts)
     return Epistasis(
         status="pass" if counted else "fail",
         reason=f"{counted or 'none'} of the {len(all_pairs)} pairs {'have' if counted > 1 else 'has'} a significant "
-        f"epsilon of over twice the larger single effect; the largest is {pairs[0].epsilon:.3g}, of {pairs[0].a} with "
-        f"{pairs[0].b}",
+        f"epsilon of over twice the larger single effect; the largest{' such' if counted else ''} is "
+        f"{pairs[0].epsilon:.3g}, of {pairs[0].a} with {pairs[0].b}",
         components=[member.name for member in members],
         matrix=matrix.tolist(),
         epistasis_rate=counted / len(all_pairs),
         exceeding_rate=len(exceeding) / len(all_pairs),
-        pairs=sorted(pairs, key=lambda pair: not pair.counts),
+        pairs=pairs,
         shapley_method="sampled" if coalitions is None else "exact",
         n_flips=n_flips,
         hubs=sorted(

@@ -98,6 +98,9 @@ class EventStore:
     def _features_file(self, layer: int) -> Path:
         return self.folder / "features" / f"layer-{layer}.parquet"
 
+    def _strongest_file(self, layer: int) -> Path:
+        return self.folder / "strongest" / f"layer-{layer}.parquet"
+
     def _write(self, path: Path, columns: Mapping[str, Any], metadata: Json | None = None) -> None:
         with atomically(path) as partial:
             partial.write_bytes(_encode(pa.table(columns), metadata))
@@ -180,6 +183,16 @@ class EventStore:
     def features(self, layer: int) -> pa.Table:
         """One row a feature: `events`, `sum`, `sum_of_squares`, `max` and `top_tokens`."""
         return self._read(self._features_file(layer))
+
+    def write_strongest(self, layer: int, features: Array, tokens: Array, values: Array) -> None:
+        window = self.windows.containing(tokens)
+        place = {"window": window.astype(np.int32), "position": (tokens - self.windows.starts[window]).astype(np.int32)}
+        self._write(self._strongest_file(layer), {"feature": features.astype(np.int32), **place, "value": values})
+
+    def strongest(self, layer: int) -> tuple[Array, Array, Array]:
+        """Each feature's strongest events: the feature, the index into `windows.token_ids` and the value."""
+        rows = self._read_columns(self._strongest_file(layer), ["feature", "window", "position", "value"])
+        return rows["feature"], self.windows.starts[rows["window"]] + rows["position"], rows["value"]
 
     def write_description(self, text: str) -> None:
         with atomically(self.folder / "capture.json") as partial:

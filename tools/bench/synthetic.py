@@ -62,7 +62,7 @@ def synthetic_capture(workspace: Workspace, like: str, n_documents: int) -> str:
             layer.events += len(token)
         store.write_shard(index, Shard(place | {"status": np.zeros(len(at), np.int8)}, events, None, {}))
     for layer in record.layers:
-        store.write_features(layer.layer, summarize_features(store, layer, record.n_shards, vocabulary))
+        summarize_features(store, layer, record.n_shards, vocabulary)
     record.n_tokens = record.n_counted_tokens = len(windows.token_ids)
     workspace.catalog.put(record)
     return record.id

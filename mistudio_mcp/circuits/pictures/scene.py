@@ -188,8 +188,7 @@ class Scene:
         capture, units = self.circuit.capture, [node.member.unit for node in self.nodes]
         if capture is None:
             return [[] for _ in units]
-        events = capture.events(units)
-        return [top_examples(capture, *events[unit], EXAMPLES) for unit in units]
+        return top_examples(capture, units, EXAMPLES)
 
     @cached_property
     def crossings(self) -> list[Crossing | None]:
