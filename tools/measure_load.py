@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from tests.support.agent import Agent, connected, over_stdio
 from tests.test_transports import http_server
 
-CLIENTS, JOBS, PAUSE_SECONDS = 20, 200, 2.0
+CLIENTS, JOBS, PAUSE_SECONDS, SLOW_SECONDS = 20, 200, 2.0, 0.4
 
 home = Path(sys.argv[1]).resolve()
 with ExitStack() as stack:
@@ -46,6 +46,7 @@ with ExitStack() as stack:
         ("list_validation_manifests", {}),
     ]
     task = first.call("start_circuit_capture", **capture["arguments"] | {"seed": time.time_ns(), "sample_cap": 2000})
+    begun = time.perf_counter()
 
     def read(number: int) -> list[float]:
         rng, seconds = np.random.default_rng(number), []
@@ -54,6 +55,8 @@ with ExitStack() as stack:
             (tool, arguments), started = reads[rng.integers(len(reads))], time.perf_counter()
             agents[number].call(tool, **arguments)
             seconds.append(time.perf_counter() - started)
+            if seconds[-1] > SLOW_SECONDS:
+                print(f"Client {number}, {started - begun:.0f} s in: {tool} took {seconds[-1]:.2f} s")
         return seconds
 
     with ThreadPoolExecutor(len(agents)) as pool:
