@@ -11,7 +11,9 @@ from tests.support import planted
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
-def test_products_and_their_gradients_equal_torchs(layout, monkeypatch):
+@pytest.mark.parametrize("faster", [True, False])
+def test_products_and_their_gradients_equal_torchs(layout, faster, monkeypatch):
+    monkeypatch.setattr(products, "_FASTER", faster)
     torch.manual_seed(0)
     weight = {
         "rows": torch.randn(300, 256),
@@ -30,7 +32,7 @@ def test_products_and_their_gradients_equal_torchs(layout, monkeypatch):
     with products.fast_products(torch.device("cpu")):
         fast = results()
     assert all(torch.allclose(ours, theirs, atol=1e-2) for ours, theirs in zip(fast, results(), strict=True))
-    assert len(calls) == 6 * (products._AVAILABLE and layout != "strided")
+    assert len(calls) == 6 * (products._AVAILABLE and faster and layout != "strided")
 
 
 @pytest.mark.parametrize("n_features", [100, 1024, 1030])

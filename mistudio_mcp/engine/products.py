@@ -1,4 +1,7 @@
-"""Matrix products with frozen weights through oneDNN. On x86, torch's default library can be half as fast."""
+"""Matrix products with frozen weights through oneDNN.
+
+torch's default library on x86, MKL, can be half as fast as oneDNN on AMD's CPUs, and twice as fast on Intel's.
+"""
 
 import os
 import platform
@@ -19,6 +22,7 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_FASTER = "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -69,4 +73,4 @@ class _ThroughOneDnn(TorchFunctionMode):
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[object]:
-    return _ThroughOneDnn() if _AVAILABLE and device.type == "cpu" else nullcontext()
+    return _ThroughOneDnn() if _AVAILABLE and _FASTER and device.type == "cpu" else nullcontext()
