@@ -25,7 +25,10 @@ def save_random_assets(
     make_config, dtype, usual_features = PRESETS[preset]
     config, n_features = make_config(), n_features or usual_features
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder / "model")
+    model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    if isinstance(config, LlamaConfig):  # As initialised, its blocks drown the token, and leave no edges to find.
+        torch.nn.init.normal_(model.get_input_embeddings().weight)
+    model.save_pretrained(folder / "model")
     words = [f"w{n}" for n in range(config.vocab_size - 3)]
     save_tokenizer(folder / "model", ["<bos>", "<unk>", "<sep>", *words])
     saes, width, depth = [], config.hidden_size, config.num_hidden_layers
