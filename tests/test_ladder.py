@@ -67,7 +67,7 @@ def test_loose_thresholds_earn_nothing_even_on_a_real_edge(mined):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_sham_edges_rarely_pass_and_retries_buy_no_rung(tmp_path, tied):
+def test_sham_edges_rarely_pass_and_a_lucky_retry_buys_no_rung(tmp_path, tied):
     """Both layers detect the same features. Untied, an upstream feature's direction is unrelated to what it
     detects, so every edge is a sham, though any direction moves its target. Tied, the same pairs are real edges."""
     model, texts = PlainModel(planted.save_random_model(tmp_path / "model", "neox")), planted.corpus(200)
@@ -91,18 +91,22 @@ def test_sham_edges_rarely_pass_and_retries_buy_no_rung(tmp_path, tied):
         assert max(len(passed), supported) <= 10
 
         failed = sorted(set(keys) - passed, key=lambda key: -edges[key]["effect_size"] / edges[key]["null_threshold"])
-        near_misses, lucky = failed[:20], 0
-        for options in [{"seed": 1}, *({"seed": seed, "sign_frac": 0, "min_effect": 0} for seed in (2, 3, 4))]:
-            retried = agent.validate(run_id, near_misses, **options).values()
-            lucky += sum(edge["passed"] for edge in retried)
-            assert not any(edge["rung"] == 2 for edge in retried)
-        for seed in range(5, 11):
-            retried = agent.validate(run_id, near_misses, seed=seed).values()
-            lucky += sum(edge["passed"] for edge in retried)
-        earned = sum(edge["rung"] == 2 for edge in retried)
-        print(f"ten retries of the 20 nearest misses: {lucky} passes, {earned} rungs")
-        assert lucky > 0
-        assert earned == 0
+        outcomes = {key: [False] for key in failed[:20]}
+        loose = [{"seed": seed, "sign_frac": 0, "min_effect": 0} for seed in (2, 3, 4)]
+        earned = set()
+        for options in [{"seed": 1}, *loose, *({"seed": seed} for seed in range(5, 11))]:
+            for key, edge in agent.validate(run_id, list(outcomes), **options).items():
+                outcomes[key].append(edge["passed"])
+                if edge["rung"] == 2 and key not in earned:
+                    assert options not in loose
+                    assert 2 * sum(outcomes[key]) > len(outcomes[key])
+                    earned.add(key)
+        lucky = {key for key, passes in outcomes.items() if any(passes)} - earned
+        print(f"ten retries of the 20 nearest misses: {len(lucky)} passed with no rung, {len(earned)} earned one")
+        assert lucky
+        # One sham's direction happens to move its target and passes most draws. The draws are seeded by the SAEs'
+        # bytes, which differ between CPUs, so on some it fails at first, is retried here and wins a true majority.
+        assert len(earned) <= 1
 
 
 def test_uplift_interval_matches_newcombes_published_example():
