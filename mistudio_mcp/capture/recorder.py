@@ -56,7 +56,7 @@ class Recorder:
     def _merge(self, parts: Sequence[Columns]) -> Columns:
         """Puts length-sorted batches back in the order of the text."""
         merged = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        order = np.argsort(self._windows.starts[merged["window"]] + merged["position"], kind="stable")
+        order = np.argsort(self._windows.indices(merged), kind="stable")
         columns = {name: column[order] for name, column in merged.items()}
         return {"document": self._windows.document[columns["window"]], **columns}
 

@@ -49,6 +49,11 @@ class Windows:
         """The window of each index into `token_ids`."""
         return np.searchsorted(self.starts, tokens, side="right") - 1
 
+    def indices(self, rows: Columns) -> Array:
+        """The index into `token_ids` of each row's `window` and `position`."""
+        found: Array = self.starts[rows["window"]] + rows["position"]
+        return found
+
     def fingerprint(self, window: int) -> str:
         """Names a window's text in any capture."""
         return digest(self.tokens(window).tolist())[:10]
@@ -169,13 +174,13 @@ class EventStore:
             if features is not None:
                 kept = np.flatnonzero(features.take(events["feature"]))
                 events = {name: column[kept] for name, column in events.items()}
-            yield self.windows.starts[events["window"]] + events["position"], events
+            yield self.windows.indices(events), events
 
     def attention(self, n_shards: int) -> Iterator[tuple[Array, Columns]]:
         """Per shard, each row's query as an index into `windows.token_ids`, and the sidecar's columns."""
         names = ["window", "position", "key_position", "layer", "head", "weight"]
         for rows in (self._read_columns(self._part("attention", index), names) for index in range(n_shards)):
-            yield self.windows.starts[rows["window"]] + rows["position"], rows
+            yield self.windows.indices(rows), rows
 
     def write_features(self, layer: int, columns: Mapping[str, Any]) -> None:
         self._write(self._features_file(layer), columns)
@@ -192,7 +197,7 @@ class EventStore:
     def strongest(self, layer: int) -> tuple[Array, Array, Array]:
         """Each feature's strongest events: the feature, the index into `windows.token_ids` and the value."""
         rows = self._read_columns(self._strongest_file(layer), ["feature", "window", "position", "value"])
-        return rows["feature"], self.windows.starts[rows["window"]] + rows["position"], rows["value"]
+        return rows["feature"], self.windows.indices(rows), rows["value"]
 
     def write_description(self, text: str) -> None:
         with atomically(self.folder / "capture.json") as partial:
