@@ -63,6 +63,7 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         context_size=model.context_size,
         has_layer_norm=model.has_layer_norm,
         blocks_path=model.blocks_path,
+        other_head_counts={at: own.n_heads for at, own in enumerate(model.anatomy) if own.n_heads != model.n_heads},
     )
     # The same weights keep their id wherever they now lie, so that their SAEs and captures still apply.
     for known in job.catalog.find(ModelRecord, fingerprint=fingerprint, dtype=dtype):

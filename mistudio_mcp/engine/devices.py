@@ -1,5 +1,7 @@
 """Choosing the device and judging what fits on it."""
 
+import gc
+
 import psutil
 import torch
 
@@ -38,6 +40,7 @@ def require_memory(device: torch.device, needed: float, what: str, advice: str) 
 
 
 def release_cached_memory(device: torch.device) -> None:
+    gc.collect()
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()
 
@@ -46,10 +49,9 @@ def total_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else int(psutil.virtual_memory().total)
 
 
-def spread_over_cards(device: torch.device, needed: int) -> str | None:
-    """The `device_map` for weights that fit on all cards together and not on one. It leaves the first card,
-    which holds the SAEs and the activations, emptiest."""
-    if device.type != "cuda" or needed <= WEIGHT_SHARE * free_memory(device):
-        return None
-    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return "balanced_low_0" if len(cards) > 1 and needed <= WEIGHT_SHARE * sum(map(free_memory, cards)) else None
+def cards() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def weights_fit(devices: list[torch.device], needed: int) -> bool:
+    return needed <= WEIGHT_SHARE * sum(map(free_memory, devices))

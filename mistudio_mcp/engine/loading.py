@@ -1,5 +1,6 @@
-"""Loading a Hugging Face folder, without remote code or arbitrary pickles."""
+"""Loading a Hugging Face folder, without remote code, arbitrary pickles or installing anything."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformer_lens.model_bridge.generalized_components import NormalizationBridge, RMSNormalizationBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
+from transformer_lens.utilities.attn_implementation import force_eager_attention
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.activations import NewGELUActivation
 
@@ -39,7 +44,8 @@ def weight_bytes(folder: Path, dtype: torch.dtype, any_kind: bool = False) -> in
     with loading(folder), torch.device("meta"):
         configuration = AutoConfig.from_pretrained(folder, **_LOCAL)
         outline = _kind(folder, any_kind).from_config(configuration, trust_remote_code=False)
-    return int(outline.num_parameters()) * dtype.itemsize
+    in_float32 = 0 if dtype == torch.float32 else 4 * outline.get_output_embeddings().weight.numel()
+    return int(outline.num_parameters() * dtype.itemsize + in_float32)
 
 
 def load_weights(folder: Path, dtype: torch.dtype, device_map: Any, any_kind: bool = False) -> Any:
@@ -55,6 +61,24 @@ def load_weights(folder: Path, dtype: torch.dtype, device_map: Any, any_kind: bo
         if isinstance(module, NewGELUActivation):  # The same function, in one kernel and not eight.
             vars(module)["forward"] = torch.nn.GELU("tanh").forward
     return model.eval().requires_grad_(False)
+
+
+def bridge_of(network: Any) -> Any:
+    """transformer-lens's names for the parts of a network, which it changes in place.
+
+    Not through `boot_transformers`: that runs `pip install torchvision` for a multimodal checkpoint.
+    """
+    configuration = copy.deepcopy(network.config)
+    force_eager_attention(network)  # Other kinds give no attention pattern.
+    architecture = determine_architecture_from_hf_config(configuration)
+    bridge = build_bridge_from_module(network, architecture, hf_config=configuration)
+    for module in network.eval().requires_grad_(False).modules():
+        if type(module) in (NormalizationBridge, RMSNormalizationBridge):  # Its hooks cost the fused kernel.
+            vars(module)["forward"] = module.original_component
+    for weight in network.parameters():  # The bridge splits fused projections into strided views.
+        if weight.dim() == 2 and not weight.T.is_contiguous():
+            weight.data = weight.data.contiguous()
+    return bridge
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -1,30 +1,30 @@
 """A language model behind transformer-lens, reduced to one operation: run a range of blocks."""
 
-import copy
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-from transformer_lens.model_bridge import TransformerBridge
-from transformer_lens.model_bridge.generalized_components import NormalizationBridge, RMSNormalizationBridge
 from transformers import DynamicCache
 
-from mistudio_mcp.engine.loading import load_tokenizer, load_weights, loading
+from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.engine.anatomy import Anatomy, Point, norm_gain
+from mistudio_mcp.engine.loading import bridge_of, load_tokenizer, load_weights, loading
+from mistudio_mcp.engine.precision import protect_from_rounding
 from mistudio_mcp.engine.products import fast_products
-from mistudio_mcp.errors import Refusal
+from mistudio_mcp.errors import Refusal, is_out_of_memory
 
 Hook = Callable[[Tensor], Tensor | None]
 """Sees an activation, [rows, tokens, width], and may return a replacement. It must not edit in place."""
-Point = Literal["input", "heads", "mlp", "output"]
-"""In a block. `heads` is the attention heads' values side by side, before their output projection."""
 Hooks = Mapping[tuple[int, Point], Hook]
 Cells = tuple[Tensor, Tensor]
 """Rows and positions."""
+
+PROBE_TOKENS = 8
 
 
 class _LastBlockDone(Exception):
@@ -39,25 +39,30 @@ class LanguageModel:
         with loading(folder):
             weights = load_weights(folder, self.dtype, device_map or device)
             self.tokenizer = load_tokenizer(folder)
-            self._bridge: Any = TransformerBridge.boot_transformers(
-                str(folder), hf_model=weights, tokenizer=copy.deepcopy(self.tokenizer)
-            )
-        self._network: Any = self._bridge.original_model.eval().requires_grad_(False)
-        for module in self._network.modules():
-            if type(module) in (NormalizationBridge, RMSNormalizationBridge):  # Its hooks cost the fused kernel.
-                vars(module)["forward"] = module.original_component
-        for weight in self._network.parameters():  # The bridge splits fused projections into strided views.
-            if weight.dim() == 2 and not weight.T.is_contiguous():
-                weight.data = weight.data.contiguous()
+            self._bridge = bridge_of(weights)
+        self._network: Any = self._bridge.original_model
         self.blocks: list[Any] = list(self._bridge.blocks)
         config = self._bridge.cfg
         self.d_model, self.n_heads, self.context_size = config.d_model, config.n_heads, config.n_ctx
+        self.anatomy = [Anatomy(block, self.n_heads) for block in self.blocks]
         self.has_layer_norm = config.normalization_type in ("LN", "LNPre") and not config.final_rms
         self.has_parallel_blocks = bool(config.parallel_attn_mlp)
         """Whether an MLP reads its block's input, and so does not see that block's heads."""
         self.architecture = type(self._network).__name__
         self.blocks_path: str = self.blocks[0].name.rpartition(".")[0]
-        self._examine_passes()
+        tokens = torch.arange(min(PROBE_TOKENS, self.context_size), device=device)[None]
+        if self.is_half_precision:
+            protect_from_rounding(self._network, self.blocks, self.dtype, lambda: self._forward(tokens, use_cache=False))
+        residuals = self._examine_pass(tokens)
+        self._require_resuming(tokens, residuals)
+        self.can_share_prefixes = self._shares_prefixes(tokens, residuals)
+        """False where a block keeps more than keys and values, as a recurrent one does."""
+        for block in self.blocks:
+            block.hook_out.register_forward_hook(_stop_if_cancelled)
+
+    @property
+    def is_half_precision(self) -> bool:
+        return self.dtype != torch.float32
 
     def prefix(self, prepend_bos: bool) -> list[int]:
         """What each window starts with. As in transformer-lens, EOS serves a model that has no BOS token."""
@@ -125,7 +130,7 @@ class LanguageModel:
             if resume is not None:
                 self._skip_blocks(*resume, cache, undo)
             if needed:
-                for module in self._tokenwise[last_layer]:
+                for module in self.anatomy[last_layer].tokenwise:
                     _replace_forward(module, partial(_in_cells, module.forward, needed), undo)
             self._forward(tokens, past_key_values=cache, use_cache=cache is not None)
         return outputs.pop()
@@ -157,27 +162,14 @@ class LanguageModel:
             logits: Tensor = self._forward(tokens, use_cache=False).logits
         return logits[:, 0].to(self.device).float()
 
-    def project_heads(self, layer: int, values: Tensor) -> Tensor:
-        """What values at the point `heads` add to the attention's output, without its bias."""
-        project, values = self.blocks[layer].attn.o, values.to(self.dtype)
-        output: Tensor = project(values) - project(torch.zeros_like(values))
-        return output.to(self.device).float()
-
-    def has_point(self, layer: int, point: Point) -> bool:
-        return self._points[layer][point] is not None
-
     def unembedding(self, tokens: list[int] | None = None) -> Tensor:
         """[vocabulary or tokens, d_model]: what a direction adds to each logit, up to the final norm's scale."""
-        rows: Tensor = self._network.get_output_embeddings().weight[
-            slice(len(self.tokenizer)) if tokens is None else tokens
-        ]
+        weight = self._network.get_output_embeddings().weight
+        rows: Tensor = weight[slice(len(self.tokenizer)) if tokens is None else tokens].to(self.device)
         if rows.shape[1] != self.d_model:  # A projection lies in between, as in OPT-350m.
             return rows.new_zeros((0, self.d_model))
         if norm := getattr(self._bridge, "ln_final", None):
-            # A vector of mean 0 and variance 1 passes any norm unscaled, and so shows its gain.
-            signs = rows.new_tensor([1, -1]).repeat(self.d_model)[None, None, : self.d_model]
-            rows = rows * ((norm(signs) - norm(-signs)) / (2 * signs))[0, 0]
-        rows = rows.to(self.device)
+            rows = rows * norm_gain(norm, next(norm.parameters(), rows)).to(self.device)
         return rows - rows.mean(1, keepdim=True) if self.has_layer_norm else rows
 
     def _forward(self, tokens: Tensor, **options: Any) -> Any:
@@ -185,19 +177,15 @@ class LanguageModel:
             return self._network(input_ids=tokens, **options)
 
     def _attach(self, hooks: Hooks, n_rows: int, undo: ExitStack) -> None:
-        def visit(hook: Hook, value: Tensor) -> Tensor:
+        def visit(hook: Hook, value: Tensor) -> Tensor | None:
             # Some families fold the rows and the tokens into one dimension.
             changed = hook(value.reshape(n_rows, -1, value.shape[-1]).to(self.device))
-            return value if changed is None else changed.to(value).reshape(value.shape)
+            return None if changed is None else changed.to(value).reshape(value.shape)
 
         for (layer, point), hook in hooks.items():
-            if (module := self._points[layer].get(point)) is None:
+            if not self.anatomy[layer].has(point):
                 raise Refusal(f"Block {layer} of {self.architecture} has no {point} that can be read. Leave it out.")
-            if point == "heads":
-                handle = module.register_forward_pre_hook(lambda _m, inputs, h=hook: visit(h, inputs[0]))
-            else:
-                handle = module.register_forward_hook(lambda _m, _i, value, h=hook: visit(h, value))
-            undo.enter_context(handle)
+            self.anatomy[layer].attach(point, partial(visit, hook), undo)
 
     def _skip_blocks(self, layer: int, residual: Tensor, cache: DynamicCache | None, undo: ExitStack) -> None:
         # transformer-lens's own start_at_layer still computes the earlier blocks.
@@ -212,69 +200,61 @@ class LanguageModel:
             _replace_forward(block, partial(stand_in, index), undo)
 
     @torch.no_grad()
-    def _examine_passes(self) -> None:
-        """Finds out from one pass which points and shortcuts this architecture has."""
-        tokens = torch.arange(min(8, self.context_size), device=self.device)[None]
-        parts = [(getattr(getattr(b, "attn", None), "o", None), getattr(b, "mlp", None)) for b in self.blocks]
-        queries = [getattr(getattr(block, "attn", None), "q", None) for block in self.blocks]
+    def _examine_pass(self, tokens: Tensor) -> list[Tensor]:
+        """Finds out which parts this architecture has, and returns each block's output."""
         calls: dict[object, tuple[list[Any], Any]] = {}
 
         def note(module: object, args: tuple[Any], kwargs: dict[str, Any], output: Any) -> None:
             calls[module] = [*args, *kwargs.values()], output
 
         with ExitStack() as undo:
-            for block, (projection, mlp), query in zip(self.blocks, parts, queries, strict=True):
-                for module in filter(
-                    None, [block, projection, query, mlp, mlp and mlp.hook_out, getattr(mlp, "out", None)]
-                ):
-                    undo.enter_context(module.register_forward_hook(note, with_kwargs=True))
+            for module in (module for anatomy in self.anatomy for module in anatomy.modules()):
+                undo.enter_context(module.register_forward_hook(note, with_kwargs=True))
             self._forward(tokens, use_cache=False)
-
-        def is_tokenwise(module: object) -> bool:
-            inputs, output = calls.get(module, ([], None))
-            return len(inputs) == 1 and isinstance(output, Tensor) and inputs[0].shape[:-1] == tokens.shape
-
-        def mlp_output(mlp: Any) -> Any:
-            # An MLP that is also given the residual, as BLOOM's is, returns their sum.
-            adds_residual = len(calls.get(mlp, ([],))[0]) > 1
-            module = mlp if is_tokenwise(mlp) else getattr(mlp, "out", None) if adds_residual else mlp.hook_out
-            return module if module in calls else None
-
-        self._tokenwise: list[list[Any]] = [
-            list(filter(is_tokenwise, [*pair, q])) for pair, q in zip(parts, queries, strict=True)
-        ]
-        self._points: list[dict[Point, Any]] = [
-            {
-                "input": block.hook_in,
-                "heads": projection if projection in calls else None,
-                "mlp": mlp_output(mlp) if mlp else None,
-                "output": block.hook_out,
-            }
-            for block, (projection, mlp) in zip(self.blocks, parts, strict=True)
-        ]
+        for anatomy in self.anatomy:
+            anatomy.learn(calls, tokens)
         outputs = [calls[block][1] for block in self.blocks]
         self._tuple_length = 0 if isinstance(outputs[0], Tensor) else len(outputs[0])
-        self._check_resuming(tokens, [(out[0] if self._tuple_length else out).to(self.device) for out in outputs])
+        return [(output[0] if self._tuple_length else output).to(self.device) for output in outputs]
 
-    def _check_resuming(self, tokens: Tensor, residuals: list[Tensor]) -> None:
+    @torch.no_grad()
+    def _require_resuming(self, tokens: Tensor, residuals: list[Tensor]) -> None:
         """Refuses architectures whose blocks pass on more than the residual stream."""
         last, start = len(self.blocks) - 1, max(0, len(self.blocks) - 2)
         if not residuals[last].isfinite().all():
             raise Refusal(f'The model overflows in {self.dtype}. Register it with dtype="float32".')
-
-        def agrees(output: Tensor, expected: Tensor) -> bool:
-            difference = (output - expected).float().norm(dim=-1)
-            return output.shape[-1] == self.d_model and bool((difference <= 0.02 * expected.norm(dim=-1) + 1e-3).all())
-
-        if not agrees(self.run(tokens, last, {}, resume=(start, residuals[start])), residuals[last]):
+        resumed = self.run(tokens, last, {}, resume=(start, residuals[start]))
+        if resumed.shape[-1] != self.d_model or not _agree(resumed, residuals[last]):
             raise Refusal(f"{self.architecture} is not supported: a pass cannot be resumed from its residual stream.")
-        self.can_share_prefixes = False
-        """False where a block keeps more than keys and values, as a recurrent one does."""
-        with suppress(AttributeError, IndexError, TypeError, ValueError, RuntimeError):
+
+    @torch.no_grad()
+    def _shares_prefixes(self, tokens: Tensor, residuals: list[Tensor]) -> bool:
+        """Tried with the most blocks computed, and with the most skipped."""
+        last, half = len(self.blocks) - 1, tokens.shape[1] // 2
+
+        def works_from(start: int) -> bool:
             cache = DynamicCache()
-            for part in (slice(0, tokens.shape[1] // 2), slice(tokens.shape[1] // 2, None)):
+            for part in (slice(0, half), slice(half, None)):
                 output = self.run(tokens[:, part], last, {}, resume=(start, residuals[start][:, part]), cache=cache)
-            self.can_share_prefixes = agrees(output, residuals[last][:, part])
+            return _agree(output, residuals[last][:, half:])
+
+        try:
+            return works_from(0) and works_from(max(0, last - 1))
+        except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+
+
+def _agree(output: Tensor, expected: Tensor) -> bool:
+    return bool(((output - expected).float().norm(dim=-1) <= 0.02 * expected.norm(dim=-1) + 1e-3).all())
+
+
+def _stop_if_cancelled(_module: object, _inputs: object, output: Tensor) -> None:
+    """After each block, on the way forward and on the way back."""
+    checkpoint()
+    if output.grad_fn is not None:
+        output.register_hook(lambda _: checkpoint())
 
 
 def _replace_forward(module: Any, forward: Callable[..., object], undo: ExitStack) -> None:

@@ -1,6 +1,5 @@
 """What is loaded on the device: the models and SAEs used most recently, within a memory budget."""
 
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,12 +7,13 @@ from typing import Any, TypeVar
 import torch
 
 from mistudio_mcp.engine.devices import (
+    cards,
     free_memory,
     release_cached_memory,
     require_memory,
     resolve_device,
-    spread_over_cards,
     total_memory,
+    weights_fit,
 )
 from mistudio_mcp.engine.instructed import InstructionModel
 from mistudio_mcp.engine.loading import weight_bytes
@@ -24,6 +24,9 @@ from mistudio_mcp.store.files import signature
 BUDGET_SHARE = {"cuda": 0.5}
 SHARED_MEMORY_BUDGET_SHARE = 0.25
 
+SPREAD = "balanced_low_0"
+"""A `device_map` that leaves the first card, which holds the SAEs and the activations, emptiest."""
+
 T = TypeVar("T")
 
 
@@ -32,7 +35,8 @@ class Residents:
         self.device = resolve_device(device)
         share = BUDGET_SHARE.get(self.device.type, SHARED_MEMORY_BUDGET_SHARE)
         self._budget = share * total_memory(self.device) if budget_gb is None else budget_gb * 2**30
-        self._may_spread = device in ("auto", "cuda")
+        self._cards = cards() if device in ("auto", "cuda") and self.device.type == "cuda" else []
+        self._claim: Callable[[str], None] = lambda _: None
         self._loaded: dict[object, tuple[Any, int]] = {}
         """With their sizes, the least recently used first."""
         self._in_use: set[object] = set()
@@ -43,12 +47,20 @@ class Residents:
 
     def model(self, fingerprint: str, folder: Path, dtype: str) -> LanguageModel:
         def load(needed: int) -> LanguageModel:
-            device_map = spread_over_cards(self.device, needed) if self._may_spread else None
+            device_map = SPREAD if self._spreads(needed) else None
             if device_map is None:
                 require_memory(self.device, needed, "The model", 'Use dtype="bfloat16" or a smaller model.')
             return LanguageModel(folder, dtype, self.device, device_map)
 
         return self._resident((fingerprint, dtype), lambda: weight_bytes(folder, getattr(torch, dtype)), load)
+
+    def _spreads(self, needed: int) -> bool:
+        """Whether weights fit on all cards together and not on one. Other servers leave the cards first."""
+        if len(self._cards) < 2 or weights_fit([self.device], needed):
+            return False
+        for card in self._cards:
+            self._claim(str(card))
+        return weights_fit(self._cards, needed)
 
     def sae(self, fingerprint: str, folder: Path, centered: bool) -> SaeAdapter:
         def load(needed: int) -> SaeAdapter:
@@ -82,16 +94,14 @@ class Residents:
             if held + needed <= self._budget and 2 * needed <= free_memory(self.device):
                 break
             del self._loaded[key]
-            self._release()
+            release_cached_memory(self.device)
 
-    def begin_job(self) -> None:
+    def begin_job(self, claim: Callable[[str], None]) -> None:
+        """`claim` waits until this server has the named device to itself."""
         self._in_use.clear()
+        self._claim = claim
 
     def unload(self) -> None:
         if self._loaded:
             self._loaded.clear()
-            self._release()
-
-    def _release(self) -> None:
-        gc.collect()
-        release_cached_memory(self.device)
+            release_cached_memory(self.device)

@@ -7,6 +7,7 @@ not at all. It halves its batches when the device runs out of memory.
 
 import copy
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +20,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.engine.anatomy import Point
 from mistudio_mcp.engine.devices import release_cached_memory
 from mistudio_mcp.engine.interventions import Intervention, apply_interventions
-from mistudio_mcp.engine.model import Cells, Hook, LanguageModel, Point
+from mistudio_mcp.engine.model import Cells, Hook, LanguageModel
 from mistudio_mcp.errors import Refusal, is_out_of_memory
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
@@ -139,16 +142,19 @@ class Runner:
             n_batches = 1 if trial.held_heads else math.ceil(len(rows) / max(1, self.batch_tokens // length))
             size = math.ceil(len(rows) / n_batches)
             padded = [*rows, *[()] * (size * n_batches - len(rows))]
+            batches = [padded[n * size :][:size] for n in range(n_batches)]
             try:
-                prefix = self._prefix(trial, start, span.start) if span.start else None
-                parts = [
-                    self._read_rows(trial, padded[n * size :][:size], start, span, prefix) for n in range(n_batches)
-                ]
+                values = self._read_batches(trial, batches, start, span)
             except (RuntimeError, MemoryError) as error:
                 self.halve_batches(error, 1 if trial.held_heads else size, length)
             else:
-                values = torch.cat(parts)
                 return Reading(values[0], values[1 : len(rows)])
+
+    def _read_batches(
+        self, trial: Trial, batches: Sequence[Sequence[Sequence[Intervention]]], start: int, span: slice
+    ) -> Tensor:
+        prefix = self._prefix(trial, start, span.start) if span.start else None
+        return torch.cat([self._read_rows(trial, rows, start, span, prefix) for rows in batches])
 
     def _prefix(self, trial: Trial, start: int, length: int) -> DynamicCache:
         cache, tokens = DynamicCache(), trial.clean.tokens[None, :length]
@@ -164,7 +170,7 @@ class Runner:
             for layer in {intervention.layer for row in rows for intervention in row}
         }
         for layer in {layer for layer, _ in trial.held_heads}:
-            hooks[layer, "heads"] = partial(self._as_in_first_row, [n for at, n in trial.held_heads if at == layer])
+            hooks[layer, "heads"] = partial(self._as_in_first_row, layer, [n for at, n in trial.held_heads if at == layer])
         if (cache := copy.deepcopy(prefix)) is not None:
             cache.batch_repeat_interleave(len(rows))
         tokens = trial.clean.tokens[span].expand(len(rows), -1)
@@ -175,8 +181,8 @@ class Runner:
         needed = None if (trial.read_layer, "output") in hooks else cells
         return self.model.run(tokens, trial.read_layer, hooks, resume=resume, needed=needed, cache=cache)[:, read]
 
-    def _as_in_first_row(self, heads: list[int], values: Tensor) -> Tensor:
-        by_head = values.reshape(*values.shape[:2], self.model.n_heads, -1).clone()
+    def _as_in_first_row(self, layer: int, heads: list[int], values: Tensor) -> Tensor:
+        by_head = values.reshape(*values.shape[:2], self.model.anatomy[layer].n_heads, -1).clone()
         by_head[1:, :, heads] = by_head[:1, :, heads]
         return by_head.reshape(values.shape)
 
@@ -213,6 +219,7 @@ class Runner:
         waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         done = 0
         while done < len(waiting):
+            checkpoint()
             length = lengths[waiting[done]]
             indices = waiting[done : done + max(1, self.batch_tokens // length)]
             try:
@@ -226,13 +233,14 @@ class Runner:
     def halve_batches(self, error: Exception, n_rows: int, length: int) -> None:
         if not is_out_of_memory(error):
             raise error
+        traceback.clear_frames(error.__traceback__)  # They hold the batch's tensors.
+        release_cached_memory(self.model.device)
         if n_rows == 1:
             raise Refusal(
                 f"One sequence of {length} tokens does not fit in the memory of {self.model.device}. "
                 'Capture with a lower max_tokens, or register the model with dtype="bfloat16".'
             ) from error
         self.batch_tokens = n_rows * length // 2
-        release_cached_memory(self.model.device)
 
 
 def _cells(positions: Sequence[Sequence[int]], like: Tensor) -> tuple[Cells, list[int]]:

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from mistudio_mcp.engine.model import LanguageModel, Point
+from mistudio_mcp.engine.anatomy import Point
 from mistudio_mcp.engine.products import fast_products
 from mistudio_mcp.engine.sae import SaeAdapter
 
@@ -57,9 +57,9 @@ class Whole:
 
 @dataclass(frozen=True)
 class Head:
-    model: LanguageModel
     layer: int
     index: int
+    n_heads: int
 
     @property
     def place(self) -> tuple[int, Point]:
@@ -70,10 +70,10 @@ class Head:
 
     def write(self, seen: Seen, change: Tensor) -> Tensor:
         width = change.shape[-1]
-        return torch.nn.functional.pad(change, (self.index * width, (self.model.n_heads - 1 - self.index) * width))
+        return torch.nn.functional.pad(change, (self.index * width, (self.n_heads - 1 - self.index) * width))
 
     def pull_back(self, seen: Seen, gradient: Tensor) -> Tensor:
-        return gradient.chunk(self.model.n_heads, dim=-1)[self.index]
+        return gradient.chunk(self.n_heads, dim=-1)[self.index]
 
 
 @dataclass(frozen=True)

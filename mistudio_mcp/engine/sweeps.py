@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mistudio_mcp.engine.model import Hook, Point
+from mistudio_mcp.engine.anatomy import Point
+from mistudio_mcp.engine.model import Hook
 from mistudio_mcp.engine.readout import Metric, Question, Readout
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sites import Patch, Seen, Site, Whole, apply_patches

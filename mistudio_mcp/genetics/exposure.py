@@ -52,7 +52,7 @@ class Exposure:
             values = lab.site(part).write(Seen(lab.clean_values(Whole((part.layer, "output")))), values)
         output = (values * (where & self._decided if part.position is None else where)[..., None])[rows].sum(1)
         if part.kind == "head":
-            output = lab.model.project_heads(part.layer, lab.site(part).write(Seen(output), output))
+            output = lab.model.anatomy[part.layer].project_heads(lab.site(part).write(Seen(output), output))
         return (output * self._direction).sum(1)
 
 

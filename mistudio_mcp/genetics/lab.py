@@ -91,7 +91,9 @@ class Lab:
     def site(self, part: Part) -> Site:
         if part.kind == "feature":
             return Features(self.saes[part.sae_id], part.layer, (part.index,))
-        return Head(self.model, part.layer, part.index) if part.kind == "head" else Whole((part.layer, "mlp"))
+        if part.kind == "head":
+            return Head(part.layer, part.index, self.model.anatomy[part.layer].n_heads)
+        return Whole((part.layer, "mlp"))
 
     def record(self, sites: Iterable[Site]) -> None:
         """Keeps the sites' clean and donor values. An SAE's features count as silent on special and outlier tokens."""
@@ -120,7 +122,7 @@ class Lab:
     def _width(self, site: Site) -> int:
         if isinstance(site, Features):
             return site.sae.n_features if site.indices is None else len(site.indices)
-        return int(self.model.d_model // (self.model.n_heads if isinstance(site, Head) else 1))
+        return self.model.anatomy[site.layer].head_width if isinstance(site, Head) else int(self.model.d_model)
 
     def clean_values(self, site: Site) -> Tensor:
         self.record([site])

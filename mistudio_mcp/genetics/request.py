@@ -154,9 +154,9 @@ def _part(workspace: Workspace, behavior: BehaviorRecord, model: ModelRecord, na
         if part.index >= sae.n_features:
             raise Refusal(f"There is no {name}: that SAE has features 0 to {sae.n_features - 1}.")
         part = replace(part, layer=sae.layer)
-    elif part.layer >= model.n_layers or part.index >= model.n_heads:
+    elif part.index >= (n_heads := model.heads_in(part.layer)) or part.layer >= model.n_layers:
         raise Refusal(
-            f"There is no {name}: the model has layers 0 to {model.n_layers - 1} and heads 0 to {model.n_heads - 1}."
+            f"There is no {name}: the model has layers 0 to {model.n_layers - 1} and heads 0 to {n_heads - 1}."
         )
     if part.position is not None and not -behavior.shortest_prompt <= part.position < behavior.shortest_prompt:
         raise Refusal(f"{name} lies outside the shortest prompt, which has {behavior.shortest_prompt} tokens.")

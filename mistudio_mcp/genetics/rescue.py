@@ -124,14 +124,15 @@ def _stand_ins(lab: Lab, parts: Sequence[Part], members: Sequence[Part]) -> list
     nearest in total activation."""
     rng, taken, chosen = np.random.default_rng([lab.seed, 8]), {part.unit for part in members}, []
     masses = {sae_id: _masses(lab, sae_id, layer) for sae_id, layer in {(p.sae_id, p.layer) for p in parts if p.sae_id}}
+    n_heads = [block.n_heads for block in lab.model.anatomy]
     for part in parts:
         if part.kind == "feature":
             nearest = np.argsort(np.abs(masses[part.sae_id] - masses[part.sae_id][part.index]), kind="stable")
             options = [replace(part, index=int(index)) for index in nearest[: len(taken) + 1]]
         else:
             layers = sorted(range(len(lab.model.blocks)), key=lambda layer: (abs(layer - part.layer), -layer))
-            indices = rng.permutation(lab.model.n_heads).tolist() if part.kind == "head" else [0]
-            options = [replace(part, layer=layer, index=index) for layer in layers for index in indices]
+            indices = rng.permutation(max(n_heads)).tolist() if part.kind == "head" else [0]
+            options = [replace(part, layer=at, index=index) for at in layers for index in indices if index < n_heads[at]]
         if option := next((option for option in options if option.unit not in taken), None):
             taken.add(option.unit)
             chosen.append(option)

@@ -24,10 +24,10 @@ RANKED_TOKENS = 2048
 
 
 def heads_and_mlps(lab: Lab) -> list[Part]:
-    heads, layers = range(lab.model.n_heads), range(len(lab.model.blocks))
+    blocks = list(enumerate(lab.model.anatomy))
     return [
-        *(Part("head", layer, head) for layer in layers for head in heads if lab.model.has_point(layer, "heads")),
-        *(Part("mlp", layer) for layer in layers if lab.model.has_point(layer, "mlp")),
+        *(Part("head", layer, head) for layer, block in blocks if block.has("heads") for head in range(block.n_heads)),
+        *(Part("mlp", layer) for layer, block in blocks if block.has("mlp")),
     ]
 
 

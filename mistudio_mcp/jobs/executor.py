@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
+from mistudio_mcp.cancellation import cancellable
 from mistudio_mcp.errors import Cancelled, Refusal
 from mistudio_mcp.jobs.failures import explain_failure
-from mistudio_mcp.jobs.job import Admission, Job
+from mistudio_mcp.jobs.job import STARTING, Admission, Job
 from mistudio_mcp.jobs.lease import DeviceLease
 from mistudio_mcp.jobs.tasks import Task, Tasks
 from mistudio_mcp.schema import recorded
@@ -107,11 +108,11 @@ class Executor:
                 _return_memory()
 
     def _run(self, task_id: str, work: Work) -> None:
-        if not self.tasks.update(task_id, status="running", message="Loading libraries."):
+        if not self.tasks.update(task_id, status="running", message=STARTING):
             return
         with ExitStack() as cleanup:
             job = Job(self.workspace, task_id, self._owner, cleanup, self._claim_device)
-            with job.closing:
+            with job.closing, cancellable(job.check_in):
                 result = work(job).model_dump(mode="json")
                 job.seal()
                 self.tasks.end(task_id, "completed", progress=1.0, result=result, outputs=job.outputs)
@@ -136,7 +137,8 @@ class Executor:
             self._device = residents, DeviceLease(self.workspace.locks, self.device_name, residents.unload)
             self._start_thread(partial(self._device[1].watch, self._closed))
         residents, lease = self._device
-        lease.begin_job(lambda: job.progress(0, "Waiting for another server's job to free the device."))
+        waiting = partial(job.progress, 0, "Waiting for another server's job to free the device.")
+        lease.begin_job(waiting)
         job.cleanup.callback(lease.end_job)
-        residents.begin_job()
+        residents.begin_job(lambda device: lease.claim(device, waiting))
         return residents

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mistudio_mcp.engine.residents import Residents
 
 REPORT_SECONDS = 0.25
+STARTING = "Loading libraries."
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Job:
         self._claim_device = claim_device
         self._tasks = Tasks(workspace)
         self._fraction = 0.0
-        self._message = ""
+        self._message = STARTING
         self._reported_at = 0.0
 
     @cached_property
@@ -81,6 +82,9 @@ class Job:
         if message != self._message or time.monotonic() - self._reported_at > REPORT_SECONDS:
             self._message, self._reported_at = message, time.monotonic()
             self._report()
+
+    def check_in(self) -> None:
+        self.progress(0, self._message)
 
     def phase(self, start: float, end: float, message: str) -> Callable[[float], None]:
         """Begins a part of the job, and returns a function that takes progress within that part."""

@@ -1,4 +1,4 @@
-"""Sharing one device among the servers on a home."""
+"""Sharing devices among the servers on a home."""
 
 import re
 import threading
@@ -14,32 +14,38 @@ POLL_SECONDS = 0.2
 
 
 class DeviceLease:
-    """The right to have models on a device.
+    """The right to have models on a device, and on any others that a model spreads to.
 
     A server keeps the lease between jobs, so that its models stay loaded, until another one waits
-    for it. A waiting server says so by holding the turnstile, which also gives it the next turn.
+    for it. A waiting server says so by holding the device's turnstile, which also gives it the next turn.
     """
 
     def __init__(self, locks: Path, device: str, unload: Callable[[], None]) -> None:
-        name = re.sub(r"\W", "-", device)
-        self._device = FileLock(locks / f"device-{name}.lock", thread_local=False)
-        self._turnstile = FileLock(locks / f"device-{name}-turnstile.lock", thread_local=False)
-        self._unload = unload
+        self._locks, self._device, self._unload = locks, device, unload
+        self._held: dict[str, FileLock] = {}
         self._in_use = threading.Lock()
+
+    def _lock(self, device: str, suffix: str = "") -> FileLock:
+        name = re.sub(r"\W", "-", device)
+        return FileLock(self._locks / f"device-{name}{suffix}.lock", thread_local=False)
 
     def begin_job(self, while_waiting: Callable[[], None]) -> None:
         self._in_use.acquire()
         try:
             self._give_way()
-            if not self._device.is_locked:
-                _acquire(self._turnstile, while_waiting)
-                try:
-                    _acquire(self._device, while_waiting)
-                finally:
-                    self._turnstile.release()
+            self.claim(self._device, while_waiting)
         except BaseException:
             self._in_use.release()
             raise
+
+    def claim(self, device: str, while_waiting: Callable[[], None]) -> None:
+        """Within a job. Servers that spread all start from the first card, so none waits for one that waits for it."""
+        if device not in self._held:
+            turnstile = _acquired(self._lock(device, "-turnstile"), while_waiting)
+            try:
+                self._held[device] = _acquired(self._lock(device), while_waiting)
+            finally:
+                turnstile.release()
 
     def end_job(self) -> None:
         self._in_use.release()
@@ -53,19 +59,20 @@ class DeviceLease:
             self._release()
 
     def _give_way(self) -> None:
-        if self._device.is_locked and is_held(self._turnstile):
+        if any(is_held(self._lock(device, "-turnstile")) for device in self._held):
             self._release()
 
     def _release(self) -> None:
         self._unload()
-        self._device.release()
+        while self._held:
+            self._held.popitem()[1].release()
 
 
-def _acquire(lock: FileLock, while_waiting: Callable[[], None]) -> None:
+def _acquired(lock: FileLock, while_waiting: Callable[[], None]) -> FileLock:
     while True:
         try:
             lock.acquire(timeout=0)
-            return
+            return lock
         except Timeout:
             while_waiting()
             time.sleep(POLL_SECONDS)

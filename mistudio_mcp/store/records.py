@@ -52,6 +52,11 @@ class ModelRecord(Record):
     has_layer_norm: bool
     blocks_path: str
     """Where transformers keeps the blocks, such as `model.layers`."""
+    other_head_counts: dict[int, int] = Field(default_factory=dict)
+    """By layer, where a block does not have `n_heads`, as one with linear attention need not."""
+
+    def heads_in(self, layer: int) -> int:
+        return self.other_head_counts.get(layer, self.n_heads)
 
 
 class SaeRecord(Record):

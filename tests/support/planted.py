@@ -135,7 +135,7 @@ def save_corpus(path, texts):
 RANDOM_WIDTH = 32
 _SIZES = {"vocab_size": len(VOCABULARY), "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.15}
 _GPT = {"n_embd": RANDOM_WIDTH, "n_layer": 4, "n_head": 2, "n_positions": 64, **_SIZES}
-_MODERN = {
+MODERN = {
     "hidden_size": RANDOM_WIDTH,
     "num_hidden_layers": 4,
     "num_attention_heads": 2,
@@ -146,8 +146,8 @@ _MODERN = {
 FAMILIES = {
     "gpt2": lambda: GPT2Config(**_GPT),
     "gptj": lambda: GPTJConfig(rotary_dim=8, **_GPT),
-    "neox": lambda: GPTNeoXConfig(**_MODERN),
-    "llama": lambda: LlamaConfig(num_key_value_heads=1, **_MODERN),
+    "neox": lambda: GPTNeoXConfig(**MODERN),
+    "llama": lambda: LlamaConfig(num_key_value_heads=1, **MODERN),
 }
 
 
