@@ -22,6 +22,7 @@ NOT_VALIDATED = "tested, did not validate"
 PASSED_WITHOUT_RUNG = "passed, but earns no rung"
 CLAIMED = "claimed, not verified here"
 NOT_TESTABLE = "not testable"
+UNRESOLVED = "not resolved at this precision"
 SAME_POSITION_DISCLOSURE = (
     "Only features that fire on the same token are paired (lag 0). An edge that attention carries "
     'from one token to another cannot appear here; positions="attention" looks for those.'

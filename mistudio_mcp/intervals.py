@@ -1,4 +1,4 @@
-"""95% intervals over examples."""
+"""95% intervals over examples, and the floor that rounding sets."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,25 @@ from numpy.typing import NDArray
 from scipy import special
 
 RESAMPLES = 2000
+NOISE_DEVIATIONS = 3
 
 Interval = tuple[float, float]
 
 
 def mean_interval(values: NDArray[Any]) -> Interval:
-    """Student's. One value has no spread to go by, and gives an interval that holds 0."""
+    """Student's, for two values or more."""
     mean, n = float(values.mean()), len(values)
-    margin = float(special.stdtrit(n - 1, 0.975) * values.std(ddof=1) / n**0.5) if n > 1 else abs(mean)
+    margin = float(special.stdtrit(n - 1, 0.975) * values.std(ddof=1) / n**0.5)
     return mean - margin, mean + margin
+
+
+def interval_if_several(values: NDArray[Any]) -> Interval | None:
+    return mean_interval(values) if len(values) > 1 else None
+
+
+def noise_floor(changes: NDArray[Any], n: int) -> float:
+    """How far rounding can move a mean of `n` differences, given some single differences that it alone has made."""
+    return NOISE_DEVIATIONS * float(np.sqrt(np.mean(np.square(changes)) / n))
 
 
 def bootstrap_interval(statistic: Callable[[NDArray[Any]], NDArray[Any]], n: int, seed: int) -> Interval | None:

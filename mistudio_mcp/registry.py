@@ -42,7 +42,7 @@ JOBS = {
     "record_steering_samples": JobKind("steering.request:admit_recording", "steering.recorder:record"),
     "calibrate_circuit_strength": JobKind("steering.request:admit_calibration", "steering.calibration:calibrate"),
     "reproduce_calibration": JobKind("registry:admit_recalibration", "registry:reproduce_calibration"),
-    "define_behavior": JobKind("assets.behaviors:admit", "assets.behavior_baseline:define"),
+    "define_behavior": JobKind("behaviors.drafting:admit", "behaviors.defining:define"),
     "screen_components": JobKind("genetics.request:admit_screen", "genetics.run:screen_components"),
     **{f"measure_{name}": JobKind("genetics.request:admit", f"genetics.run:measure_{name}") for name in CODES},
     "measure_epistasis": JobKind("genetics.request:admit_pairwise", "genetics.run:measure_epistasis"),

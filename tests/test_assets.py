@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
 import torch
+import zstandard
 from huggingface_hub import constants
 from sae_lens.loading import pretrained_sae_loaders as loaders
 from safetensors.torch import load_file, save_file
@@ -216,6 +218,32 @@ def test_datasets_from_a_folder_skip_hidden_files_and_count_empty_rows(agent, da
     dataset = agent.job("register_dataset", source="corpus")
     assert (dataset["preview"], dataset["n_skipped"]) == (["first", "second", "third ?"], 1)
     assert "max_documents" in agent.failure("register_dataset", source="corpus", max_documents=2)
+
+
+def test_a_dataset_folder_gives_its_shards_and_names_the_rest(agent, data):
+    (folder := data / "corpus").mkdir()
+    (folder / "README.md").write_text("A card.")
+    (folder / "extra.arrow").touch()
+    assert "README.md (about the dataset), extra.arrow (another" in agent.refusal("register_dataset", source="corpus")
+    for n in range(2):
+        (folder / f"{n}.jsonl.zst").write_bytes(zstandard.compress(json.dumps({"text": f"shard {n}"}).encode()))
+    dataset = agent.job("register_dataset", source="corpus")
+    assert dataset["preview"] == ["shard 0", "shard 1"]
+    assert dataset["notes"][-1] == "2 files were skipped: README.md (about the dataset), extra.arrow (another format)."
+    assert agent.job("register_dataset", source="corpus/README.md")["preview"] == ["A card."]
+    for n in range(400):
+        (folder / f"{n}.png").touch()
+    listing = agent.job("register_dataset", source="corpus")["notes"][-1].partition("All are named in ")[2]
+    assert len(Path(listing.removesuffix(".")).read_text().splitlines()) == 402
+
+
+def test_a_hub_dataset_may_be_packed_with_zstd_and_may_not_be_a_script(agent, data, monkeypatch):
+    (data / "train.jsonl.zst").write_bytes(zstandard.compress(b'{"text": "one"}\n'))
+    load = datasets.load_dataset
+    monkeypatch.setattr(datasets, "load_dataset", lambda _name, *rest, **options: load(str(data), *rest, **options))
+    assert agent.job("register_dataset", source="lab/corpus")["preview"] == ["one"]
+    (data / "data.py").write_text("raise SystemExit")
+    assert "built by a script" in agent.failure("register_dataset", source="lab/scripted")
 
 
 def test_a_hub_dataset_is_streamed_up_to_the_cap(agent, data, monkeypatch):

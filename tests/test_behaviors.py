@@ -10,12 +10,12 @@ import pytest
 import torch
 from tokenizers import ByteLevelBPETokenizer, Regex, pre_tokenizers
 
-from mistudio_mcp.assets import behavior_templates as templates
-from mistudio_mcp.assets.behavior_files import read_examples
-from mistudio_mcp.assets.behavior_schemas import Example
-from mistudio_mcp.assets.behavior_templates import generate
-from mistudio_mcp.assets.behavior_tokens import tokenize_example
 from mistudio_mcp.assets.lexicon import Lexicon
+from mistudio_mcp.behaviors import templates
+from mistudio_mcp.behaviors.cases import Case
+from mistudio_mcp.behaviors.files import read_examples
+from mistudio_mcp.behaviors.templates import generate
+from mistudio_mcp.behaviors.tokens import Speller
 from mistudio_mcp.errors import Refusal
 from tests.support import planted
 from tests.support.obvious import PlainModel
@@ -51,6 +51,15 @@ def spelled(lexicon, tokens):
         ("It is", " Paris", " Paris"),
         ("It is ", "Paris", " Paris"),
         ("It is ", " Paris ", " Paris"),
+        ("It is", "  Paris", " Paris"),
+        ("It is   ", "Paris", " Paris"),
+        ("It is", "\u00a0Paris\t", " Paris"),
+        ("It is", "-2", " -2"),
+        ("It is", "(A)", " (A)"),
+        ("It is", '"Paris"', ' "Paris"'),
+        ("It is well", "-known", "-known"),
+        ("It is Tom", "'s", "'s"),
+        ("if x:\n    ", "pass", "    pass"),
         ("Answer:", "Paris", " Paris"),
         ("Answer:\n", "Paris", "Paris"),
         ('He said "', "Paris", "Paris"),
@@ -63,19 +72,19 @@ def spelled(lexicon, tokens):
     ],
 )
 def test_an_answer_gets_the_space_that_it_has_in_running_text(lexicon, prompt, answer, expected):
-    item = tokenize_example(lexicon, Example(prompt=prompt, answer=answer), 1, add_space=True)
+    item = Speller(lexicon).item(Case(prompt, [answer], []), 1)
     assert (spelled(lexicon, item.prompt), spelled(lexicon, item.answers[0])) == (prompt.rstrip(" "), expected)
 
 
 def test_what_is_ambiguous_is_refused_by_number(lexicon):
-    year = Example(prompt="until 17", answer="33")
+    year = Case("until 17", ["33"], [])
     with pytest.raises(Refusal, match="example 7, it is unclear"):
-        tokenize_example(lexicon, year, 7, add_space=True)
-    assert spelled(lexicon, tokenize_example(lexicon, year, 7, add_space=False).answers[0]) == "33"
+        Speller(lexicon).item(year, 7)
+    assert spelled(lexicon, Speller(lexicon, mends_spaces=False).item(year, 7).answers[0]) == "33"
     with pytest.raises(Refusal, match="example 3, the answer merges"):
-        tokenize_example(lexicon, Example(prompt="is un", answer="happy"), 3, add_space=False)
+        Speller(lexicon, mends_spaces=False).item(Case("is un", ["happy"], []), 3)
     with pytest.raises(Refusal, match="one begins the other"):
-        tokenize_example(lexicon, Example(prompt="is", answer="Paris", distractor="Paris is"), 1, add_space=True)
+        Speller(lexicon).item(Case("is", ["Paris"], ["Paris is"]), 1)
 
 
 def test_the_built_in_behaviours_ask_what_they_should(lexicon):
@@ -146,6 +155,8 @@ FILES = {
     "packed.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "lines.jsonl": f"\ufeff{JSONL}\n".encode(),
     "wrapped.json": json.dumps({"examples": ROWS}).encode(),
+    "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode(),
+    "packed.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "chat.json": json.dumps(CHAT).encode(),
     "table.parquet": None,
 }
@@ -157,7 +168,9 @@ def test_files_as_people_save_them_give_the_same_examples(tmp_path, name):
         (tmp_path / name).write_bytes(FILES[name])
     else:
         pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / name)
-    assert [example.model_dump(exclude_none=True) for example in read_examples(tmp_path / name)[0]] == ROWS
+    cases = read_examples(tmp_path / name).cases
+    prompts = [case.prompt[0].content if name == "chat.json" else case.prompt for case in cases]
+    assert [{"prompt": p, "answer": a} for p, case in zip(prompts, cases, strict=True) for a in case.answers] == ROWS
 
 
 @pytest.mark.parametrize(

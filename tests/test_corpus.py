@@ -52,6 +52,13 @@ FILES = {
     "chat.jsonl": lines({"messages": [{"role": "user", "content": [{"type": "text", "text": t}]}]} for t in TEXTS),
     "array.json": json.dumps([{"content": text} for text in TEXTS], indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
+    "among-keys.json": json.dumps(
+        {"name": "c", "tags": ["a"], "authors": [{"x": 1}], "rows": [{"text": t} for t in TEXTS]}
+    ),
+    "columns.json": json.dumps({"name": "c", "tags": ["a"], "id": [1, 2, 3], "text": TEXTS}),
+    "from-value.jsonl": lines({"conversations": [{"from": "human", "value": text}]} for text in TEXTS),
+    "lists.jsonl": lines({"id": 1, "text": [text]} for text in TEXTS),
+    "words.jsonl": lines({"text": text.split()} for text in TEXTS),
     "lines.json": lines({"text": text} for text in TEXTS),
     "lines.txt": "\n".join(TEXTS),
     "stray-blank.txt": f"{TEXTS[0]}\n\n{TEXTS[1]}\n{TEXTS[2]}\n\n",
@@ -65,11 +72,19 @@ def test_a_file_gives_the_same_documents_however_it_was_saved(tmp_path, name):
     assert read(tmp_path / name, content) == TEXTS
     assert read(tmp_path / name, "\ufeff" + content.replace("\n", "\r\n")) == TEXTS
     assert read(tmp_path / f"{name}.gz", gzip.compress(content.encode())) == TEXTS
+    frames = (pa.compress(part.encode(), "zstd", asbytes=True) for part in (content[:9], content[9:]))
+    assert read(tmp_path / f"{name}.ZST", b"".join(frames)) == TEXTS
 
 
 @given(st.lists(st.text('ab ,;"\n\té', min_size=1).map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t"))
 def test_any_text_survives_a_table(tmp_path_factory, texts, delimiter):
     assert read(tmp_path_factory.mktemp("table") / "a.csv", table(delimiter, texts=texts)) == texts
+
+
+def test_turns_are_paragraphs_of_one_document(tmp_path):
+    assert read(tmp_path / "a.jsonl", lines([{"turns": TEXTS}] * 2), text_column="turns") == ["\n\n".join(TEXTS)] * 2
+    chat = {"id": 1, "messages": [{"role": "user", "content": text} for text in TEXTS]}
+    assert read(tmp_path / "one.json", json.dumps(chat)) == ["\n\n".join(TEXTS)]
 
 
 def test_parquet(tmp_path):
@@ -86,6 +101,9 @@ def test_parquet(tmp_path):
         ("a.csv", "id,text\n1,one, two\n", "Row 1 .* 3 cells"),
         ("a.csv", 'id,text\n1,"open\n2,lost\n', "cannot be read"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 3"),
+        ("a.tsv", '\nid\ttext\n1\tone\n2\t"Wait\n3\tthree\n4\tand so on"\n', "quote .* line 4 .* closed on line 6"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several keys: `train`, `test`"),
+        ("a.txt.zst", pa.compress(b"cut short" * 99, "zstd", asbytes=True)[:-4], "cannot be read"),
         ("a.jsonl", '{"text": 5}\n', "Row 1 .* not text"),
         ("a.txt", "café".encode("cp1252"), "UTF-8"),
         ("a.txt", "plain".encode("utf-16-le"), "UTF-8"),

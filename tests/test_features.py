@@ -88,7 +88,7 @@ def test_search_by_word_label_passage_and_direction(mined):
     assert set(on_passage) == {(1, 20), (1, planted.SOURCES[1]), (1, planted.TARGETS[1])}
     (firing,) = on_passage[1, planted.TARGETS[1]]["firings"]
     assert (firing["position"], firing["token"].strip(), firing["activation"]) == (
-        70,
+        71,
         "w1b",
         pytest.approx(1.5, abs=1e-3),
     )
@@ -96,6 +96,26 @@ def test_search_by_word_label_passage_and_direction(mined):
     similar = found(mined, similar_to={"layer": 0, "feature_idx": 20})
     assert {key for key, feature in similar.items() if feature["score"] > 0.01} == {(1, 20), (2, 20)}
     assert "only one" in mined.refusal("search_features", capture_run_id=mined.capture_id, query="a", text="b")
+
+
+def test_a_passage_counts_positions_from_bos_and_says_what_it_cuts(mined):
+    passage = {"capture_run_id": mined.capture_id, "text": "w21a " * 5 + "w20c", "layer": 0}
+    page = mined.call("search_features", **passage)
+    strongest, repeated = page["features"]
+    assert (len(repeated["firings"]), repeated["n_firings"], "max_firings=5" in page["note"]) == (3, 5, True)
+    rest = mined.call("search_features", **passage, max_firings=5, offset=1)
+    assert sorted(firing["position"] for firing in rest["features"][0]["firings"]) == [1, 2, 3, 4, 5]
+    assert (rest["total"], len(rest["features"]), rest["note"]) == (2, 1, None)
+
+    examples = [
+        {"prompt": f"{word} {'w21a ' * 4}w20c", "answer": "w20c", "distractor": "w0a"} for word in planted.WORDS[-8:]
+    ]
+    behavior_id = mined.job("define_behavior", model_id=mined.model_id, name="b", examples=examples)["behavior_id"]
+    component = f"feature:{strongest['sae_id']}:20@{strongest['firings'][0]['position']}"
+    ablated = mined.job(
+        "measure_confounding_sensitivity", behavior_id=behavior_id, components=[component], ablation="zero"
+    )
+    assert ablated["necessity"]["difference"] == pytest.approx(4, abs=1e-2)
 
 
 def test_contrast_finds_the_theme_of_a_corpus(mined):

@@ -75,8 +75,9 @@ def test_prompts_of_different_lengths_without_counterfactuals_are_really_ablated
     wired = study(agent, data, [[wire("s", "out")]])
     examples = [{"prompt": "c0 " * (n % 6) + f"x{n}", "answer": "yes", "distractor": "no"} for n in range(12)]
     behavior_id = agent.job("define_behavior", model_id=wired.model_id, name="Ragged", examples=examples)["behavior_id"]
-    result = agent.job("measure_allelic_series", behavior_id=behavior_id, components=["mlp:0@-1"])
-    rows = {row["name"].split()[0]: row["metric"] for row in agent.section(result["manifest_id"], "knockouts")}
+    results = (agent.job("screen_components", behavior_id=behavior_id, ablation=a) for a in ("mean", "resample"))
+    knockouts = (row for result in results for row in agent.section(result["manifest_id"], "knockouts"))
+    rows = {row["name"].split()[0]: row["metric"] for row in knockouts if row["name"].endswith(" mlp:0")}
     own = uniform(0)[:12]
     assert rows["mean"] == pytest.approx([own.mean()] * 12, abs=1e-3)
     drawn = np.abs(np.subtract.outer(rows["resample"], own)) < 1e-4

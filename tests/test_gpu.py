@@ -40,10 +40,11 @@ def test_blocks_spread_over_devices_give_the_same_residuals(tmp_path, family, la
         pytest.skip("One card.")
     folder = planted.save_random_model(tmp_path, family)
     on_cpu = LanguageModel(folder, "float32", torch.device("cpu"))
-    device_map = {"": 0, f"{on_cpu.blocks_path}.3": last_block}
+    device_map = {"": 0, f"{on_cpu.blocks_path}.3": last_block, on_cpu._bridge.ln_final.name: last_block}
     spread = LanguageModel(folder, "float32", torch.device("cuda:0"), device_map)
     for expected, found in zip(*(Runner(model).clean_runs(PROMPTS, [3]) for model in (on_cpu, spread)), strict=True):
         assert torch.allclose(found.residuals[3].cpu(), expected.residuals[3], atol=1e-3)
+    assert torch.allclose(spread.unembedding().cpu(), on_cpu.unembedding(), atol=1e-3)
 
 
 def test_a_model_saved_in_bfloat16_runs_in_it(tmp_path, data):

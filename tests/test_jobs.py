@@ -4,8 +4,12 @@ import threading
 import time
 
 import pytest
+import torch
 
+from mistudio_mcp.engine import devices
+from mistudio_mcp.engine.residents import Residents
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs import job as jobs
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.jobs.lease import DeviceLease
@@ -143,3 +147,61 @@ def test_a_catalog_from_a_newer_release_is_refused(tmp_path):
     db[migrations.migrations_table].insert({"migration_set": "catalog", "name": "later", "applied_at": "2030"})
     with pytest.raises(Refusal, match="newer"):
         Workspace(tmp_path)
+
+
+def test_a_queued_job_says_what_it_waits_for(servers):
+    gate = Gate()
+    first, second, third = (submit(servers[0], gate, name) for name in "abc")
+    assert gate.entered.wait(60)
+    messages = [servers[1].tasks.get(task).message for task in (second, third)]
+    assert messages == [f"Waiting for {first} (tool, 0% done){more}." for more in ("", " and 1 more")]
+    servers[1].tasks.cancel(first)
+    assert servers[1].tasks.get(second).message.startswith("Next in line")
+    gate.opened.set()
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_cancel_stops_a_pass_at_the_next_block(servers, files, monkeypatch, direction):
+    monkeypatch.setattr(jobs, "REPORT_SECONDS", -1)
+    computed, done = [], threading.Event()
+
+    def work(job):
+        def note(_):
+            computed.append(servers[1].tasks.cancel(job.task_id).status)
+
+        job.cleanup.callback(done.set)
+        model, hooks = job.device.model("planted", files.model, "float32"), {}
+        for layer in range(3):
+            hooks[layer, "mlp"] = note if direction == "forward" else lambda value: value.register_hook(note) and value
+        hooks[0, "input"] = lambda value: value.clone().requires_grad_()
+        model.run(torch.tensor([[0, 5, 6]]), 2, hooks).sum().backward()
+
+    submit(servers[0], work)
+    assert done.wait(120)
+    assert computed == ["cancelled"]
+
+
+def test_a_model_that_spreads_takes_the_other_cards_from_idle_servers(tmp_path, monkeypatch):
+    unloaded, stop = [], threading.Event()
+    wide, narrow = (
+        DeviceLease(tmp_path, card, lambda card=card: unloaded.append(card)) for card in ("cuda:0", "cuda:1")
+    )
+    watchers = [threading.Thread(target=lease.watch, args=[stop]) for lease in (wide, narrow)]
+    for watcher in watchers:
+        watcher.start()
+    narrow.begin_job(lambda: None)
+    narrow.end_job()
+    loaded = Residents("cpu")
+    loaded.device, loaded._cards = torch.device("cuda:0"), [torch.device("cuda", index) for index in range(2)]
+    monkeypatch.setattr(devices, "free_memory", lambda card: 10 if card.index == 0 or unloaded else 0)
+    wide.begin_job(lambda: None)
+    loaded.begin_job(lambda card: wide.claim(card, lambda: None))
+    try:
+        assert (loaded._spreads(8), list(unloaded)) == (False, [])
+        assert (loaded._spreads(15), list(unloaded)) == (True, ["cuda:1"])
+        wide.end_job()
+        narrow.begin_job(lambda: None)
+        narrow.end_job()
+        assert unloaded == ["cuda:1", "cuda:0"]
+    finally:
+        stop.set()

@@ -55,7 +55,7 @@ def test_the_least_recently_used_goes_when_the_budget_is_full_but_not_within_a_j
     residents = Residents("cpu", budget_gb=2.5 * size / 2**30)
 
     def job(*numbers):
-        residents.begin_job()
+        residents.begin_job(lambda _: None)
         return [residents.sae(str(n), files.saes[n], centered=False) for n in numbers]
 
     first, second = job(0, 1)

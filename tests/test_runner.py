@@ -1,10 +1,13 @@
 """The runner's shortcuts against full passes, one prompt at a time."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BloomConfig
+from transformers import AutoModelForCausalLM, BloomConfig, DynamicCache
 
+from mistudio_mcp.engine import runner as runner_module
 from mistudio_mcp.engine.interventions import Intervention
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.runner import Runner, Trial
@@ -95,3 +98,35 @@ def test_an_mlp_that_adds_the_residual_itself_is_edited_before_it_does(tmp_path)
         parameter.zero_()
     edited = model.run(torch.tensor([PROMPTS[1]]), 1, {(0, "mlp"): torch.zeros_like})
     assert torch.allclose(edited[0], plain.residuals(PROMPTS[1])[1], atol=1e-4)
+
+
+def test_the_cache_is_emptied_only_once_the_failed_batch_is_gone(models, monkeypatch):
+    held, alive = [], []
+
+    def run(indices):
+        batch = torch.zeros(9)
+        held.append(weakref.ref(batch))
+        if len(indices) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(runner_module, "release_cached_memory", lambda _: alive.append(held[-1]() is not None))
+    list(Runner(models[0]).in_batches([5, 5], run))
+    assert alive == [False]
+
+
+def test_running_out_of_memory_in_the_probe_is_not_taken_for_a_trait_of_the_model(files, monkeypatch):
+    def update(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(DynamicCache, "update", update)
+    with pytest.raises(torch.OutOfMemoryError):
+        LanguageModel(files.model, "float32", torch.device("cpu"))
+
+
+def test_the_unembedding_may_lie_on_another_device_than_the_final_norm(files):
+    model = LanguageModel(files.model, "float32", torch.device("cpu"))
+    model.device = torch.device("meta")
+    model._network.get_output_embeddings().original_component.weight = torch.nn.Parameter(
+        torch.empty(len(planted.VOCABULARY), planted.D_MODEL, device="meta")
+    )
+    assert model.unembedding([4, 5]).shape == (2, planted.D_MODEL)

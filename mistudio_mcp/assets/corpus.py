@@ -24,7 +24,7 @@ from mistudio_mcp.assets.tables import (
 from mistudio_mcp.errors import Refusal
 
 FORMATS = (".txt", ".md", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
-TEXT_COLUMNS = ("text", "content", "document", "passage", "body", "sentence", "messages")
+TEXT_COLUMNS = ("text", "content", "document", "passage", "body", "sentence", "messages", "conversations")
 
 
 @dataclass
@@ -56,7 +56,7 @@ class CorpusReader:
         elif kind in (".csv", ".tsv"):
             yield from self._read_table(text, path)
         else:
-            yield from self.from_rows(json_rows(text, path), str(path))
+            yield from self.from_rows(json_rows(text, path, lambda row: bool(self._known_column(list(row)))), str(path))
 
     def from_rows(self, rows: Iterable[Any], origin: str) -> Iterator[str]:
         """For rows that are strings or mappings. The keys of the first rows settle the column."""
@@ -99,11 +99,15 @@ class CorpusReader:
 
 
 def as_text(value: object, where: str) -> str:
+    """The turns of a chat, or a list of texts, are paragraphs of one document."""
     if isinstance(value, str):
         return value
     if value is None or value in ({}, []):
         return ""
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        are_words = not any(len(part.split()) > 1 for part in value)
+        return (" " if are_words else "\n\n").join(filter(None, value))
     if isinstance(value, list) and all(isinstance(turn, Mapping) for turn in value):
-        parts = (as_text(turn.get("content", turn.get("text")), where) for turn in value)
+        parts = (as_text(turn.get("content") or turn.get("text") or turn.get("value"), where) for turn in value)
         return "\n\n".join(part for part in parts if part)
     raise Refusal(f"{where} holds {json.dumps(value, default=str)[:60]}, not text. Pass another `text_column`.")

@@ -1,7 +1,6 @@
 """Registering a corpus. Its documents are copied into the home, so later edits change no capture."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,29 +8,30 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mistudio_mcp.assets.corpus import FORMATS, CorpusReader
+from mistudio_mcp.assets.corpus import CorpusReader
+from mistudio_mcp.assets.corpus_files import find_files
 from mistudio_mcp.assets.hub import hub_access
 from mistudio_mcp.assets.schemas import MAX_DOCUMENTS, RegisterDataset, RegisteredDataset
-from mistudio_mcp.assets.tables import MAX_FILE_BYTES, format_of
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import describe_failure
 from mistudio_mcp.jobs.job import Admission, Job
-from mistudio_mcp.schema import recorded
+from mistudio_mcp.schema import leading, recorded
 from mistudio_mcp.store.files import require_disk_space, signature
 from mistudio_mcp.store.records import DatasetRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
 
 FORMAT_VERSION = "1"
-MAX_FILES = 100_000
+SKIPPED_CHARACTERS = 4000
 MAX_CHARACTERS = 10**9
 CHECKED_BEFORE_QUEUEING = 2**24
 """Up to this many bytes, a source is opened at once, so that a bad one is refused and not queued."""
 
-_DOCUMENTS_FILE = "documents.parquet"
+_DOCUMENTS_FILE, _SKIPPED_FILE = "documents.parquet", "skipped.txt"
 
 
 def admit(workspace: Workspace, arguments: RegisterDataset) -> Admission:
-    files = _local_files(workspace, arguments)
+    found = find_files(workspace, arguments.source)
+    files = found.read
     is_hub = arguments.source is not None and not files
     if not is_hub and (arguments.split or arguments.config):
         raise Refusal("`split` and `config` apply to hub datasets only. Leave them out.")
@@ -40,7 +40,7 @@ def admit(workspace: Workspace, arguments: RegisterDataset) -> Admission:
         if not any(row.strip() for row in rows):
             raise _empty(arguments)
     return Admission(
-        inputs=[(str(path), signature(path)) for path in files],
+        inputs=[found.skipped, [(str(path), signature(path)) for path in files]],
         still_holds=lambda task: (workspace.folder_of(DatasetRecord.kind, task.outputs[0]) / _DOCUMENTS_FILE).exists(),
     )
 
@@ -51,7 +51,8 @@ def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
     documents: list[str] = []
     n_skipped = n_characters = 0
     hasher = hashlib.sha256()
-    for row in _rows(arguments, _local_files(job.workspace, arguments), reader):
+    files = find_files(job.workspace, arguments.source)
+    for row in _rows(arguments, files.read, reader):
         # Scraped JSON can hold half an emoji, which no tokenizer takes.
         text = row.replace("\r\n", "\n").strip().encode(errors="replace")
         if not text:
@@ -81,6 +82,7 @@ def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
     )
     for known in job.catalog.find(DatasetRecord, fingerprint=record.fingerprint, source=record.source):
         record.id, record.created_at = known.id, known.created_at
+    record.notes += _skipped_notes(job, record.id, files.skipped)
     require_disk_space(job.scratch, n_characters, "Register fewer documents")
     table = pa.table({"text": pa.array(documents, pa.large_string())}, metadata={"version": FORMAT_VERSION})
     pq.write_table(table, job.staging(record.id) / _DOCUMENTS_FILE, compression="zstd")
@@ -113,32 +115,15 @@ def _empty(arguments: RegisterDataset) -> Refusal:
     )
 
 
-def _local_files(workspace: Workspace, arguments: RegisterDataset) -> list[Path]:
-    """Empty for `texts` and for a hub dataset."""
-    if arguments.source is None:
+def _skipped_notes(job: Job, dataset_id: str, skipped: list[str]) -> list[str]:
+    if not skipped:
         return []
-    location = workspace.locate(arguments.source)
-    if location is None:
-        if "/" not in arguments.source or format_of(Path(arguments.source)) in FORMATS:
-            raise workspace.not_found(arguments.source)
-        return []
-    found = islice(_walk(location), MAX_FILES + 1) if location.is_dir() else [location]
-    files = [path for path in found if format_of(path) in FORMATS and workspace.confine(path).is_file()]
-    if not files:
-        raise Refusal(f"{location} has no file that can be read. The formats are {', '.join(FORMATS)}.")
-    if len(files) > MAX_FILES:
-        raise Refusal(f"{location} has more than {MAX_FILES:,} files. Register one of its subfolders.")
-    for path in files:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise Refusal(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB. Register a part of it.")
-    return files
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    for root, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(root, name) for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if format_of(path) in FORMATS)
+    named = leading(skipped, SKIPPED_CHARACTERS)
+    note = f"{len(skipped):,} files were skipped: {', '.join(named)}"
+    if len(named) < len(skipped):
+        (job.staging(dataset_id) / _SKIPPED_FILE).write_text("\n".join(skipped), encoding="utf-8")
+        note += f". All are named in {job.workspace.folder_of(DatasetRecord.kind, dataset_id) / _SKIPPED_FILE}"
+    return [f"{note}."]
 
 
 def _rows(arguments: RegisterDataset, files: list[Path], reader: CorpusReader) -> Iterator[str]:
@@ -158,6 +143,13 @@ def _hub_rows(source: str, arguments: RegisterDataset, reader: CorpusReader) -> 
             rows = iter(load_dataset(source, arguments.config, split=arguments.split or "train", streaming=True))
         except ValueError as error:
             raise Refusal(f"Check `split` and `config` for {source}. {describe_failure(error)}") from error
+        except RuntimeError as error:
+            if "scripts are no longer supported" not in str(error):
+                raise
+            raise Refusal(
+                f"{source} is built by a script, and no code from the hub is run here. Use a copy in Parquet or JSON "
+                "Lines: the hub often has one under another owner. Or download its data files into a readable folder."
+            ) from error
         yield from reader.from_rows(islice(rows, arguments.max_documents), source)
         if next(rows, None) is not None:
             reader.notes[f"Only the first {arguments.max_documents:,} rows were read (max_documents)."] = None

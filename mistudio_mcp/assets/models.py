@@ -63,6 +63,7 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         context_size=model.context_size,
         has_layer_norm=model.has_layer_norm,
         blocks_path=model.blocks_path,
+        layers_without_pattern=[at for at, own in enumerate(model.anatomy) if own.pattern is None],
         other_head_counts={at: own.n_heads for at, own in enumerate(model.anatomy) if own.n_heads != model.n_heads},
     )
     # The same weights keep their id wherever they now lie, so that their SAEs and captures still apply.

@@ -14,7 +14,7 @@ from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, Model, Number, abridged, call, recorded
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.manifests import write_manifest
-from mistudio_mcp.store.records import ManifestRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.records import METHODS_REVISION, ManifestRecord, ModelRecord, SaeRecord
 
 if TYPE_CHECKING:
     from mistudio_mcp.engine.runner import Runner
@@ -83,7 +83,11 @@ def keep_manifest(
 ) -> None:
     """Seals the job. `summary` is what lists show."""
     versions = {"mistudio-mcp": __version__, **{name: version(name) for name in _LIBRARIES}}
-    provenance = provenance | {"device": str(job.device.device), "versions": versions}
+    provenance = provenance | {
+        "device": str(job.device.device),
+        "versions": versions,
+        "methods_revision": METHODS_REVISION,
+    }
     payload = {"config": arguments.model_dump(mode="json"), "provenance": provenance, **sections}
     record = ManifestRecord(
         id=manifest_id,

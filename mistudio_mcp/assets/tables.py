@@ -1,12 +1,10 @@
 """Rows from files as people save them."""
 
 import csv
-import gzip
 import io
 import json
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,12 +15,21 @@ from mistudio_mcp.errors import Refusal
 
 MAX_FILE_BYTES = 2**29
 HEADER_SEARCH_ROWS = 20
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 csv.field_size_limit(MAX_FILE_BYTES)
 
 
 def format_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
+
+
+def is_chat(value: object) -> bool:
+    def is_turn(turn: object) -> bool:
+        return isinstance(turn, Mapping) and ("role" in turn or {"from", "value"} <= turn.keys())
+
+    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 
 
 def folded(name: object) -> str:
@@ -35,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeDecodeError as error:
         raise Refusal(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, csv.Error, pa.ArrowException) as error:
+    except (OSError, csv.Error, pa.ArrowException) as error:
         raise Refusal(f"{path} cannot be read as {format_of(path)}: {error}") from error
 
 
@@ -43,12 +50,12 @@ def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) ->
     """The first row that `is_header` under one of the usual delimiters, and the rows below it.
     Without such a row: the first line's cells, for the caller's message, and no rows."""
     delimiters = "\t,;" if format_of(path) == ".tsv" else ",;\t"
-    lines = text.lstrip("\n").split("\n")
-    for skipped, line in enumerate(lines[:HEADER_SEARCH_ROWS]):
+    lines, top = text.split("\n"), len(text) - len(text.lstrip("\n"))
+    for skipped, line in enumerate(lines[top : top + HEADER_SEARCH_ROWS], start=top):
         for delimiter in delimiters:
             header = next(csv.reader([line], delimiter=delimiter), [])
-            if is_header(header) and (not skipped or _starts_table(lines, skipped, delimiter)):
-                return header, _cells("\n".join(lines[skipped + 1 :]), delimiter, header, path)
+            if is_header(header) and (skipped == top or _starts_table(lines, skipped, delimiter)):
+                return header, _cells(lines, skipped + 1, delimiter, header, path)
     first = next((line for line in lines if line.strip()), "")
     return [first] if is_header(cells := re.split(r"[,;\t]", first)) else cells if first else [], []
 
@@ -65,7 +72,8 @@ def _starts_table(lines: list[str], number: int, delimiter: str) -> bool:
     return filled_above < width and (len(cells(below)) == width or below.count('"') % 2 == 1)
 
 
-def _cells(body: str, delimiter: str, header: list[str], path: Path) -> list[list[str]]:
+def _cells(lines: list[str], first: int, delimiter: str, header: list[str], path: Path) -> list[list[str]]:
+    body = "\n".join(lines[first:])
     # A space before a cell is padding only if the header has it too, or if a quote follows it.
     padded = any(name.startswith(" ") for name in header) or f'{delimiter} "' in body
     options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded}
@@ -76,6 +84,8 @@ def _cells(body: str, delimiter: str, header: list[str], path: Path) -> list[lis
             raise csv.Error(f"{error}. A quote inside a quoted cell must be doubled.") from error
         # Many programs write tab-separated text without quoting, and a quote is then just a character.
         rows = list(csv.reader(io.StringIO(body), quoting=csv.QUOTE_NONE, **options))
+    if delimiter == "\t" and len(header) > 1:
+        _refuse_swallowed_rows(rows, lines, first, len(header), path)
     for number, row in enumerate(rows, start=1):
         if any(cell.strip() for cell in row[len(header) :]):
             raise Refusal(
@@ -85,9 +95,22 @@ def _cells(body: str, delimiter: str, header: list[str], path: Path) -> list[lis
     return [(row + [""] * len(header))[: len(header)] for row in rows if row != header]
 
 
+def _refuse_swallowed_rows(rows: list[list[str]], lines: list[str], first: int, width: int, path: Path) -> None:
+    """In text that was written without quoting, two stray quotes can pass for one quoted cell."""
+    for row in rows:
+        n_lines = 1 + sum(cell.count("\n") for cell in row)
+        if n_lines > 1 and all(line.count("\t") == width - 1 for line in lines[first : first + n_lines] if line):
+            raise Refusal(
+                f'The quote (") that opens a cell on line {first + 1} of {path} is closed on line {first + n_lines}, '
+                "and the lines between look like rows. If they are, put that cell in quotes and double its own. "
+                "If it is one cell, save the file as csv or jsonl."
+            )
+        first += n_lines
+
+
 def decode(path: Path, most_bytes: int) -> str:
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        data = file.read(most_bytes + 1)
+    with pa.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
+        data = stream.read(most_bytes + 1)
     if len(data) > most_bytes:
         raise Refusal(f"{path} holds more than {most_bytes >> 20} MiB of text. Use a part of it.")
     text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
@@ -96,8 +119,9 @@ def decode(path: Path, most_bytes: int) -> str:
     return text
 
 
-def json_rows(text: str, path: Path) -> Iterator[Any]:
-    """Reads JSON and JSON Lines alike, since their extensions are often mixed up."""
+def json_rows(text: str, path: Path, is_row: Callable[[Mapping[str, Any]], bool]) -> Iterator[Any]:
+    """Reads JSON and JSON Lines alike, since their extensions are often mixed up. `is_row` tells whether an object
+    has the wanted column."""
     decoder, start = json.JSONDecoder(), re.compile(r"\S")
     position, first = 0, True
     while match := start.search(text, position):
@@ -106,7 +130,24 @@ def json_rows(text: str, path: Path) -> Iterator[Any]:
         except json.JSONDecodeError as error:
             raise Refusal(f"{path} is not valid JSON at line {error.lineno}: {error.msg}.") from error
         whole_file, first = first and not start.search(text, position), False
-        if whole_file and isinstance(value, dict) and not any(isinstance(v, str) for v in value.values()):
-            lists = [rows for name, rows in value.items() if isinstance(rows, list) and name != "messages"]
-            value = lists[0] if len(lists) == 1 else value
+        if whole_file and isinstance(value, dict):
+            value = _rows_within(value, path, is_row)
         yield from value if whole_file and isinstance(value, list) else [value]
+
+
+def _rows_within(document: dict[str, Any], path: Path, is_row: Callable[[Mapping[str, Any]], bool]) -> list[Any]:
+    """A file's one object holds its rows under a key, or holds them column by column, or is the only row."""
+    lists = {key: rows for key, rows in document.items() if isinstance(rows, list) and rows and not is_chat(rows)}
+    tables = [key for key, rows in lists.items() if any(isinstance(row, dict) for row in rows[:HEADER_SEARCH_ROWS])]
+    wanted = [key for key in tables if any(isinstance(r, dict) and is_row(r) for r in lists[key][:HEADER_SEARCH_ROWS])]
+    if not wanted and is_row({key: value for key, value in document.items() if key not in lists}):
+        return [document]
+    if len(found := wanted or tables) > 1:
+        keys = ", ".join(f"`{key[:40]}`" for key in found[:10])
+        raise Refusal(f"{path} has rows under several keys: {keys}. Save those that you want as a file of their own.")
+    if found or len(lists) == 1:
+        return list(lists[(found or list(lists))[0]])
+    if length := next((len(rows) for key, rows in lists.items() if is_row({key: rows[0]})), 0):
+        columns = {key: rows for key, rows in lists.items() if len(rows) == length}
+        return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    return [document]

@@ -21,6 +21,8 @@ class SearchFeatures(Paging):
     """Features that fire more often in this capture than in that one."""
     layer: Index | None = None
     """Only this layer."""
+    max_firings: int = Field(default=3, ge=1, le=10_000)
+    """Listed for each feature, with `text`."""
 
     @model_validator(mode="after")
     def _one_criterion(self) -> Self:
@@ -31,7 +33,7 @@ class SearchFeatures(Paging):
 
 class Firing(Model):
     position: int
-    """Among the passage's tokens."""
+    """Among the tokens as they are run, so BOS is 0."""
     token: str
     """The token there."""
     activation: Number
@@ -47,6 +49,8 @@ class FoundFeature(UnitView):
     """See `ranked_by`."""
     firings: list[Firing] | None = Field(default=None, exclude_if=is_none)
     """With `text`: where it fires most strongly."""
+    n_firings: int | None = Field(default=None, exclude_if=is_none)
+    """With `text`: how often it fires. Raise `max_firings` to list more."""
     contrast_frequency: Number | None = Field(default=None, exclude_if=is_none)
     """Its frequency in the other capture."""
 
@@ -60,19 +64,21 @@ class FoundFeatures(Page):
     """Anything left out."""
 
 
-class ReadPassage(Arguments):
+class ReadPassage(Paging):
     capture_run_id: str
     text: str
     layer: int | None
+    max_firings: int
 
 
 class PassageFeature(Model):
     layer: int
     feature_idx: int
     firings: list[Firing]
+    n_firings: int
 
 
-class PassageFeatures(Result):
+class PassageFeatures(Page):
     features: list[PassageFeature]
     note: str | None
 

@@ -12,12 +12,8 @@ from mistudio_mcp.capture.recorder import Recorder
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import leading
 from mistudio_mcp.store.events import OUTLIER
 from mistudio_mcp.store.records import ModelRecord
-
-RESULT_CHARACTERS = 16_000
-MOST_FIRINGS = 3
 
 
 def read_passage(job: Job, arguments: ReadPassage) -> PassageFeatures:
@@ -38,22 +34,25 @@ def read_passage(job: Job, arguments: ReadPassage) -> PassageFeatures:
     found = []
     for layer, events in shard.events.items():
         if arguments.layer in (None, layer):
-            positions = events["window"] * (record.window_tokens - len(prefix)) + events["position"] - len(prefix)
+            positions = events["window"] * (record.window_tokens - len(prefix)) + events["position"]
             firings: dict[int, list[Firing]] = {}
             for event in np.argsort(-events["value"], kind="stable"):
                 at, value = int(positions[event]), float(events["value"][event])
-                firing = Firing(position=at, token=vocabulary[ids[at]], activation=value)
+                firing = Firing(position=at, token=vocabulary[ids[at - len(prefix)]], activation=value)
                 firings.setdefault(int(events["feature"][event]), []).append(firing)
             found += [
-                PassageFeature(layer=layer, feature_idx=f, firings=at[:MOST_FIRINGS]) for f, at in firings.items()
+                PassageFeature(layer=layer, feature_idx=f, firings=at[: arguments.max_firings], n_firings=len(at))
+                for f, at in sorted(firings.items())
             ]
     found.sort(key=lambda feature: -feature.firings[0].activation)
 
-    strongest, notes = leading(found, RESULT_CHARACTERS), []
-    if len(found) > len(strongest):
-        notes.append(
-            f"{len(found):,} features fire, and the {len(strongest)} strongest are listed. `layer` narrows it."
-        )
+    (shown, page), notes = arguments.fit(found[arguments.span], len(found)), []
+    if most := max((hit.n_firings for hit in shown if hit.n_firings > len(hit.firings)), default=0):
+        notes.append(f"Up to {arguments.max_firings} firings of a feature are listed; max_firings={most} lists all.")
+    if not prefix:
+        notes.append("These SAEs run without BOS, so position 0 is the first word, as with prepend_bos=false.")
+    if len(windows) > 1:
+        notes.append(f"It was run in {len(windows)} windows of {record.window_tokens} tokens; positions count through.")
     if outliers := int((shard.tokens["status"] == OUTLIER).sum()):
         notes.append(f"{outliers} outlier tokens are left out, as in the capture.")
-    return PassageFeatures(features=strongest, note=" ".join(notes) or None)
+    return PassageFeatures(features=shown, note=" ".join(notes) or None, **page)

@@ -85,6 +85,10 @@ def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:
 
 def _attention(choice: AttentionCapture, model: ModelRecord, captured: list[int]) -> Json:
     layers = sorted(set(choice.layers or range(captured[0] + 1, captured[-1] + 1) or captured))
+    lacking = [layer for layer in layers if layer in model.layers_without_pattern]
+    if lacking and (choice.layers or lacking == layers):
+        raise Refusal(f"Blocks {lacking} have no attention pattern. Name others in attention_capture, or leave it out.")
+    layers = [layer for layer in layers if layer not in lacking]
     heads = sorted(set(choice.heads or range(model.n_heads)))
     require_layer(layers[-1], model)
     if heads[-1] >= model.n_heads:

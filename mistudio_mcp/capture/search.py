@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,16 +34,37 @@ def admit_passage(workspace: Workspace, arguments: ReadPassage) -> Admission:
     return Admission([capture.record.id])
 
 
-def search(workspace: Workspace, arguments: SearchFeatures, passage: PassageFeatures | None = None) -> FoundFeatures:
-    """With `text`, `passage` is what the model gave for it."""
+def _found(capture: CaptureView, layer: int, feature: int, **facts: Any) -> FoundFeature:
+    return FoundFeature(
+        **capture.describe(Unit(layer, (feature,))).model_dump(),
+        sae_id=capture.record.at(layer).sae_id,
+        frequency=capture.frequencies(layer)[feature],
+        **facts,
+    )
+
+
+def _advice(total: int) -> str:
+    return "get_feature shows one in context." if total else "Nothing matched. Try `text` with a whole sentence."
+
+
+def on_passage(workspace: Workspace, arguments: SearchFeatures, passage: PassageFeatures) -> FoundFeatures:
+    """`passage` is this page of what the model gave for `text`."""
+    capture, ranked_by = readable_capture(workspace, arguments.capture_run_id), "the greatest activation on the passage"
+    found = (
+        _found(capture, f.layer, f.feature_idx, score=f.firings[0].activation, firings=f.firings, n_firings=f.n_firings)
+        for f in passage.features
+    )
+    shown, page = arguments.fit(found, passage.total)
+    return FoundFeatures(features=shown, ranked_by=ranked_by, note=passage.note, next=_advice(passage.total), **page)
+
+
+def search(workspace: Workspace, arguments: SearchFeatures) -> FoundFeatures:
     capture = readable_capture(workspace, arguments.capture_run_id)
     layers = capture.layers if arguments.layer is None else [arguments.layer]
     capture.require_layer(layers[0])
-    other, note = None, passage.note if passage else None
+    other, note = None, None
     score: Scorer
-    if passage:
-        score, ranked_by = partial(_on_passage, capture, passage), "the greatest activation on the passage"
-    elif arguments.query:
+    if arguments.query:
         score = partial(_by_query, capture, arguments.query)
         ranked_by = "matches: 2 for the label, and 1/rank for a top token (a quarter of that for part of one)"
     elif arguments.similar_to:
@@ -60,30 +82,14 @@ def search(workspace: Workspace, arguments: SearchFeatures, passage: PassageFeat
     layer_of = np.repeat(layers, [len(part) for part in scores])
     feature_of, flat = np.concatenate([np.arange(len(part)) for part in scores]), np.concatenate(scores)
     order = np.argsort(-flat, kind="stable")[: int((flat > 0).sum())]
-    firings = {(hit.layer, hit.feature_idx): hit.firings for hit in passage.features} if passage else {}
 
     def found(n: int) -> FoundFeature:
         layer, feature = int(layer_of[n]), int(feature_of[n])
-        return FoundFeature(
-            **capture.describe(Unit(layer, (feature,))).model_dump(),
-            sae_id=capture.record.at(layer).sae_id,
-            frequency=capture.frequencies(layer)[feature],
-            score=flat[n],
-            firings=firings.get((layer, feature)),
-            contrast_frequency=other.frequencies(layer)[feature] if other else None,
-        )
+        there = other.frequencies(layer)[feature] if other else None
+        return _found(capture, layer, feature, score=flat[n], contrast_frequency=there)
 
     shown, page = arguments.fit(map(found, order[arguments.span]), len(order))
-    advice = "get_feature shows one in context." if len(order) else "Nothing matched. Try `text` with a whole sentence."
-    return FoundFeatures(features=shown, ranked_by=ranked_by, note=note, next=advice, **page)
-
-
-def _on_passage(capture: CaptureView, passage: PassageFeatures, layer: int) -> Array:
-    scores = np.zeros(capture.record.at(layer).n_features)
-    for hit in passage.features:
-        if hit.layer == layer:
-            scores[hit.feature_idx] = hit.firings[0].activation
-    return scores
+    return FoundFeatures(features=shown, ranked_by=ranked_by, note=note, next=_advice(len(order)), **page)
 
 
 def _by_query(capture: CaptureView, query: str, layer: int) -> Array:

@@ -1,6 +1,6 @@
 """Units, the things that edges join, and what a capture knows about them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
@@ -176,3 +176,10 @@ class CaptureView:
                 distinct, firsts = np.unique(tokens[own], return_index=True)
                 found[unit] = distinct, np.maximum.reduceat(values[own], firsts)
         return found
+
+
+def labels_now(capture: CaptureView, shown: Sequence[Json]) -> list[str | None]:
+    """The current labels of units as an earlier result showed them."""
+    layers = {unit["layer"] for unit in shown}
+    labels = {layer: labels_of(capture.workspace.catalog, capture.record.fingerprints[layer]) for layer in layers}
+    return [labels[unit["layer"]].get(unit.get("feature_idx", -1)) for unit in shown]

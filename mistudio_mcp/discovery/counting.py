@@ -6,8 +6,9 @@ entries of unsupported pairs, which are over nine in ten.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -16,6 +17,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+
+from mistudio_mcp.cancellation import checkpoint
 
 BLOCK_UNITS = 64
 
@@ -31,7 +34,12 @@ def kernel(function: F) -> F:
 def on_all_cores(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
     """As `map`. It pays for the kernels, and for NumPy and SciPy, which all release the GIL."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(work, *arguments))
+        results, pending = [], pool.map(work, *arguments)
+        with closing(cast(Generator[T, None, None], pending)):  # Drops the work that has not begun.
+            for result in pending:
+                checkpoint()
+                results.append(result)
+        return results
 
 
 def in_blocks(n: int, size: int, work: Callable[[int, int], T]) -> list[T]:

@@ -17,6 +17,7 @@ from itertools import combinations
 
 import numpy as np
 
+from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.discovery import mediation
 from mistudio_mcp.discovery.counting import (
     Array,
@@ -48,6 +49,7 @@ class Partition:
     """For mining across positions: the keys and the queries that the heads between two layers link."""
 
     def view(self, up_layer: int, down_layer: int, at_keys: bool = False) -> tuple[Firings, Firings]:
+        checkpoint()
         up, down = self.layers[up_layer], self.layers[down_layer]
         if self.links is None:
             return up, down
@@ -198,6 +200,7 @@ def _joined(parts: list[Table]) -> Table:
 def _keep(table: Table, chosen: Array) -> None:
     """In place, so that only one column at a time exists twice."""
     for name in table:
+        checkpoint()
         table[name] = table[name][chosen]
 
 

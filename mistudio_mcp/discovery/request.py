@@ -4,10 +4,12 @@ from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import Pair, RunView
+from mistudio_mcp.discovery.results import next_step
 from mistudio_mcp.discovery.schemas import EdgeType, Ordering, RunAttribution, RunDiscovery
 from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.schema import Json
 from mistudio_mcp.store.records import DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -19,7 +21,13 @@ def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
     if arguments.positions == "attention":
         require_links(capture, capture.layers[0], capture.layers[-1])
     clusters = [cluster for ids in Scope.of(capture, arguments).numbering.clusters.values() for cluster in ids]
-    return Admission([capture.record.id, *clusters], clusters)
+
+    def evidence(result: Json) -> object:
+        run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, result["run_id"]))
+        shown = [run.describe(pair).model_dump(mode="json") for pair in run.first(len(result["candidates"]))]
+        return shown, run.record.report, next_step(run.record)
+
+    return Admission([capture.record.id, *clusters], clusters, evidence=evidence)
 
 
 def usable_run(workspace: Workspace, run_id: str, force: bool) -> RunView:
@@ -42,4 +50,8 @@ def top_pairs(run: RunView, ordering: Ordering, of_type: EdgeType | None, k: int
 def admit_attribution(workspace: Workspace, arguments: RunAttribution) -> Admission:
     run = usable_run(workspace, arguments.run_id, arguments.force)
     top_pairs(run, "coact", arguments.edge_type, arguments.k)
-    return Admission([run.record.id], still_holds=lambda task: task.id == run.record.last_attribution_task)
+
+    def evidence(_result: Json) -> object:
+        return arguments.edge_type and [pair.rank for pair in run.select("coact", arguments.edge_type)[: arguments.k]]
+
+    return Admission([run.record.id], None, lambda task: task.id == run.record.last_attribution_task, evidence)

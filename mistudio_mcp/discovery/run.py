@@ -38,6 +38,27 @@ NULLS = {
 def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
     capture = CaptureView(job.workspace, usable_capture(job.workspace, arguments.capture_run_id, arguments.force))
     scope = Scope.of(capture, arguments)
+    record = _earlier_run(scope, arguments) or _mined(job, scope, arguments)
+    job.seal()
+    job.keep(record := job.catalog.get_if_present(DiscoveryRecord, record.id) or record)
+    run = RunView(job.workspace, record)
+    return DiscoveryResult(
+        run_id=record.id,
+        report=Report.model_validate(record.report),
+        candidates=leading(map(run.describe, run.first(FIRST_CANDIDATES)), 9000),
+        total=record.n_candidates,
+        next=next_step(record),
+    )
+
+
+def _earlier_run(scope: Scope, arguments: RunDiscovery) -> DiscoveryRecord | None:
+    """Mining gives the same pairs again, so a repeated call only has to show their evidence as it now stands."""
+    runs = scope.capture.workspace.catalog.find(DiscoveryRecord, capture_run_id=scope.capture.record.id)
+    return next((r for r in runs if (r.arguments, r.clusters) == (recorded(arguments), scope.numbering.clusters)), None)
+
+
+def _mined(job: Job, scope: Scope, arguments: RunDiscovery) -> DiscoveryRecord:
+    capture = scope.capture
     job.progress(0.02, "Reading events.")
     partition = load_partition(scope, False, arguments.positions)
     masks = scope.seed_masks()
@@ -68,15 +89,7 @@ def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
     )
     require_disk_space(job.scratch, sum(column.nbytes for column in table.values()), "Raise s_min")
     write_pairs(job.staging(record.id), table)
-    job.keep(record)
-    run = RunView(job.workspace, record)
-    return DiscoveryResult(
-        run_id=record.id,
-        report=report,
-        candidates=leading(map(run.describe, run.first(FIRST_CANDIDATES)), 9000),
-        total=record.n_candidates,
-        next=next_step(record),
-    )
+    return record
 
 
 def _uncovered(scope: Scope, partition: Partition, survivors: Table, s_min: int) -> list[UncoveredSeed]:

@@ -28,10 +28,13 @@ class Anatomy:
     def __init__(self, block: Any, n_heads: int) -> None:
         self._block = block
         attention, linear_attention = getattr(block, "attn", None), getattr(block, "linear_attn", None)
-        self._projection = getattr(attention, "o", None) or getattr(linear_attention, "out_proj", None)
+        self._projection: Any = getattr(attention, "o", None) or getattr(linear_attention, "out_proj", None)
         self.n_heads: int = getattr(linear_attention, "num_v_heads", n_heads)
+        self.pattern = getattr(attention, "hook_pattern", None)
+        self.has_linear_attention = linear_attention is not None
         self._query, self._mlp = getattr(attention, "q", None), getattr(block, "mlp", None)
-        self._attention_norm, self._mlp_norm = getattr(block, "ln1_post", None), getattr(block, "ln2_post", None)
+        self._attention_norm: Any = getattr(block, "ln1_post", None)
+        self._mlp_norm = getattr(block, "ln2_post", None)
         self._head_gain: Tensor | float = getattr(block, "residual_contribution_scale", 1.0)
         self._mlp_gain: float = getattr(block, "mlp_contribution_scale", 1.0)
 
@@ -64,6 +67,10 @@ class Anatomy:
             self._head_gain = norm_gain(self._attention_norm, calls[self._attention_norm][1]).float()
         else:
             self._attention_norm = None
+
+    @property
+    def has_post_norm(self) -> bool:
+        return bool(self._attention_norm or self._mlp_norm)
 
     def has(self, point: Point) -> bool:
         return point in self._points

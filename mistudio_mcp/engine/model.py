@@ -43,7 +43,9 @@ class LanguageModel:
         self._network: Any = self._bridge.original_model
         self.blocks: list[Any] = list(self._bridge.blocks)
         config = self._bridge.cfg
-        self.d_model, self.n_heads, self.context_size = config.d_model, config.n_heads, config.n_ctx
+        self.d_model: int = config.d_model
+        self.n_heads: int = config.n_heads
+        self.context_size: int = config.n_ctx
         self.anatomy = [Anatomy(block, self.n_heads) for block in self.blocks]
         self.has_layer_norm = config.normalization_type in ("LN", "LNPre") and not config.final_rms
         self.has_parallel_blocks = bool(config.parallel_attn_mlp)
@@ -52,7 +54,9 @@ class LanguageModel:
         self.blocks_path: str = self.blocks[0].name.rpartition(".")[0]
         tokens = torch.arange(min(PROBE_TOKENS, self.context_size), device=device)[None]
         if self.is_half_precision:
-            protect_from_rounding(self._network, self.blocks, self.dtype, lambda: self._forward(tokens, use_cache=False))
+            protect_from_rounding(
+                self._network, self.blocks, self.dtype, lambda: self._forward(tokens, use_cache=False)
+            )
         residuals = self._examine_pass(tokens)
         self._require_resuming(tokens, residuals)
         self.can_share_prefixes = self._shares_prefixes(tokens, residuals)
@@ -124,8 +128,8 @@ class LanguageModel:
         with ExitStack() as undo, suppress(_LastBlockDone):
             self._attach(hooks, len(tokens), undo)
             for layer, hook in (on_attention or {}).items():
-                pattern = self.blocks[layer].attn.hook_pattern
-                undo.enter_context(pattern.register_forward_hook(lambda _m, _i, v, h=hook: h(v.to(self.device))))
+                if pattern := self.anatomy[layer].pattern:
+                    undo.enter_context(pattern.register_forward_hook(lambda _m, _i, v, h=hook: h(v.to(self.device))))
             undo.enter_context(self.blocks[last_layer].hook_out.register_forward_hook(stop))
             if resume is not None:
                 self._skip_blocks(*resume, cache, undo)

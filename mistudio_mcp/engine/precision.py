@@ -58,8 +58,9 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def dithers(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """[DITHERS, *values.shape]: changes of up to one step of `dtype`. They mean nothing, and yet every later
+def dithers(values: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Random changes of up to one step of `dtype`, or none for float32. They mean nothing, and yet every later
     rounding falls anew, as it does after a real edit."""
-    steps = torch.rand((DITHERS, *values.shape), generator=torch.Generator().manual_seed(0)).to(values.device) * 2 - 1
-    return values.float() * steps * torch.finfo(dtype).eps
+    generator, step = torch.Generator().manual_seed(0), torch.finfo(dtype).eps * values.float()
+    n = 0 if dtype == torch.float32 else DITHERS
+    return [step * (2 * torch.rand(values.shape, generator=generator).to(values.device) - 1) for _ in range(n)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.engine.model import LanguageModel
 
 Metric = Literal["logit_diff", "prob_diff", "log_prob"]
@@ -30,13 +31,14 @@ class Readout:
     """The rows to run for some questions, and how the last block's output at `cells` becomes one score each."""
 
     def __init__(self, model: LanguageModel, questions: Sequence[Question], metric: Metric) -> None:
-        self._model, self._metric = model, metric
+        self._model, self._questions, self._metric = model, questions, metric
         self.rows: list[list[int]] = []
         self.rows_of: list[range] = []
         cells: dict[tuple[int, int], int] = {}
         candidates: list[tuple[int, int, int]] = []
         terms, first_cells = [], []
         for number, question in enumerate(questions):
+            checkpoint()
             stems, first, end = question.stems, len(self.rows), len(question.prompt) - 1
             self.rows += [question.prompt + stem for stem in stems]
             self.rows_of.append(range(first, len(self.rows)))
@@ -74,10 +76,14 @@ class Readout:
         # Finite, since the gradient through a side that holds only minus infinity is NaN.
         return terms.new_full(self._shape, -1e30).index_put(self._candidates, totals).logsumexp(-1)
 
-    def predicts_answer(self, residuals: Tensor) -> Tensor:
-        """Per question, whether greedy decoding gives one of its answers."""
-        missed: Tensor = self._model.logits(residuals).argmax(-1)[self._term_cell] != self._term_token
-        misses = missed.new_zeros(len(self._candidates[0]), dtype=torch.long).index_add(
-            0, self._term_candidate, missed.long()
-        )
-        return missed.new_zeros(self._shape).index_put(self._candidates, misses == 0)[:, 0].any(-1)
+    def answer_ranks(self, residuals: Tensor, most: int) -> list[list[list[int]]]:
+        """For each question and each of its answers, the ranks of its tokens, from 0 up to `most`."""
+        logits = self._model.logits(residuals)
+        own, top = logits[self._term_cell, self._term_token], logits.topk(min(most + 1, logits.shape[1])).values
+        ranks = iter(((top[self._term_cell] >= own[:, None]).sum(1) - 1).tolist())
+        return [
+            [[next(ranks) for _ in tokens] for tokens in [*question.answers, *question.distractors]][
+                : len(question.answers)
+            ]
+            for question in self._questions
+        ]

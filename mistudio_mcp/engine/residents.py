@@ -101,6 +101,9 @@ class Residents:
         self._in_use.clear()
         self._claim = claim
 
+    def release_cached_memory(self) -> None:
+        release_cached_memory(self.device)
+
     def unload(self) -> None:
         if self._loaded:
             self._loaded.clear()

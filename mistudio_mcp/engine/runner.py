@@ -170,7 +170,9 @@ class Runner:
             for layer in {intervention.layer for row in rows for intervention in row}
         }
         for layer in {layer for layer, _ in trial.held_heads}:
-            hooks[layer, "heads"] = partial(self._as_in_first_row, layer, [n for at, n in trial.held_heads if at == layer])
+            hooks[layer, "heads"] = partial(
+                self._as_in_first_row, layer, [n for at, n in trial.held_heads if at == layer]
+            )
         if (cache := copy.deepcopy(prefix)) is not None:
             cache.batch_repeat_interleave(len(rows))
         tokens = trial.clean.tokens[span].expand(len(rows), -1)

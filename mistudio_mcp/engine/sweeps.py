@@ -65,6 +65,9 @@ class Sweeper:
         sizes = [len(rows) * max(len(self.readout.rows[row]) for row in rows) for rows in self.readout.rows_of]
         return self._runner.in_batches(sizes, lambda indices: run(self._chunk(tuple(indices))))
 
+    def clean(self) -> Outcome:
+        return self.sweep([[]], lambda _: None)[0]
+
     @torch.no_grad()
     def sweep(self, variants: Sequence[Variant], progress: Callable[[float], None]) -> list[Outcome]:
         results = torch.zeros((len(variants), 2, len(self.questions)), device=self.model.device)
@@ -173,17 +176,16 @@ class Sweeper:
                 self._store(totals, site, chunk, gradient + earlier)
 
     @torch.no_grad()
-    def accuracy(self) -> float:
-        """The share of questions in which the answer beats the distractor or, without one, is the model's own."""
+    def answer_ranks(self, most: int) -> list[list[list[int]]]:
+        ranks: dict[int, list[list[int]]] = {}
 
-        def run(chunk: _Chunk) -> int:
+        def run(chunk: _Chunk) -> None:
             readout = chunk.readout
             read = self.model.run(readout.tokens, self._last, {}, needed=readout.cells)[readout.cells]
-            answer, distractor = readout.sides(read).T
-            contested = answer.new_tensor([bool(self.questions[n].distractors) for n in chunk.questions]) > 0
-            return int(torch.where(contested, answer > distractor, readout.predicts_answer(read)).sum())
+            ranks.update(zip(chunk.questions, readout.answer_ranks(read, most), strict=True))
 
-        return sum(self._in_chunks(run)) / len(self.questions)
+        list(self._in_chunks(run))
+        return [ranks[number] for number in range(len(ranks))]
 
     def _store(self, store: dict[Site, Tensor], site: Site, chunk: _Chunk, values: Tensor) -> None:
         if site not in store:

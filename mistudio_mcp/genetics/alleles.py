@@ -11,7 +11,7 @@ from mistudio_mcp.engine.sites import Patch
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.genetics.components import Component, Part, parts_of
 from mistudio_mcp.genetics.curves import falls, trend
-from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, ROUNDING, Knockout, Lab
+from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, Knockout, Lab
 from mistudio_mcp.genetics.results import Allele, AllelicSeries, Dip
 from mistudio_mcp.genetics.schemas import Ablation
 from mistudio_mcp.intervals import mean_interval
@@ -38,7 +38,7 @@ def measure_series(lab: Lab, members: Sequence[Component], rank: int | None) -> 
         (outcome,) = lab.run_named([(f"rank {ranks}", [patch for _, patches in reduced for patch in patches])])
         effects = {"rank": lab.clean - outcome.score} | effects
 
-    resolution, means = ROUNDING * lab.size, np.array([effect.mean() for effect in effects.values()])
+    resolution, means = lab.resolution, np.array([effect.mean() for effect in effects.values()])
     correlation = round(float(trend(means, resolution)), 9)
     violations = [
         Dip(

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mistudio_mcp.assets.behavior_baseline import Baseline
-from mistudio_mcp.assets.behavior_schemas import Behavior
+from mistudio_mcp.behaviors.baseline import Baseline
+from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.devices import require_memory
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import OUTLIER_FACTOR, SaeAdapter
@@ -78,6 +78,18 @@ class Lab:
     def size(self) -> float:
         return self.baseline.size
 
+    @property
+    def resolution(self) -> float:
+        """A mean effect below this is rounding."""
+        return max(ROUNDING * self.size, self.baseline.noise_floor or 0)
+
+    def removable_share(self, ablation: Ablation) -> float:
+        """Of the behaviour, what ablating the whole stream moves. No set of components can be shown to carry more."""
+        lab, last = self.on(list(range(self.n))), Whole((len(self.model.blocks) - 1, "output"))
+        everything = Patch(last, lab.layout.at(None), lab.ablated_values(last, ablation))
+        (ablated,) = lab.sweeper.sweep([[everything]], lambda _: None)
+        return float(abs((self.clean - ablated.score).mean()) / self.size)
+
     @cached_property
     def clean(self) -> Array:
         return self.outcomes.setdefault("clean", self.baseline.clean).score
@@ -122,7 +134,7 @@ class Lab:
     def _width(self, site: Site) -> int:
         if isinstance(site, Features):
             return site.sae.n_features if site.indices is None else len(site.indices)
-        return self.model.anatomy[site.layer].head_width if isinstance(site, Head) else int(self.model.d_model)
+        return self.model.anatomy[site.layer].head_width if isinstance(site, Head) else self.model.d_model
 
     def clean_values(self, site: Site) -> Tensor:
         self.record([site])
@@ -178,14 +190,11 @@ class Lab:
         """The counterfactual prompts, with each set of parts given its values from the real prompt."""
         parts = list(dict.fromkeys(part for parts in restored for part in parts))
         self.record(map(self.site, parts))
-        layout, rows, patches = self._donor_layout, list(range(len(self.layout.example))), {}
+        moved, patches = self._donors.on_counterfactuals, {}
         for part in parts:
-            site, where = self.site(part), layout.at(part.position)
-            values = self.layout.lined_up(
-                self._clean[site], rows, layout.prompt, len(layout.positions), part.from_start
-            )
+            site, where = self.site(part), moved(self.layout.at(part.position)) & self._donor_layout.at(None)
             ordinary = self._ordinary[self._donor_sweeper, part.layer] if part.kind == "feature" else where
-            patches[part] = Patch(site, where & ordinary, values)
+            patches[part] = Patch(site, where & ordinary, moved(self._clean[site]))
         variants = [
             (f"counterfactual, restoring {names(ps) or 'nothing'}", [patches[p] for p in ps]) for ps in restored
         ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.curves import falls, trend
-from mistudio_mcp.genetics.lab import MAJOR, ROUNDING, Lab, without
+from mistudio_mcp.genetics.lab import MAJOR, Lab, without
 from mistudio_mcp.genetics.results import Dip, KnockoutOrder, Step
 from mistudio_mcp.intervals import bootstrap_interval, mean_interval
 
@@ -23,7 +23,7 @@ def measure_order(lab: Lab, members: Sequence[Component], order_by: str) -> Knoc
     if len(members) < LEAST_COMPONENTS:
         reason = f"an order needs {LEAST_COMPONENTS} components, and there are {len(members)}"
         return KnockoutOrder(status="not_testable", reason=reason)
-    resolution, (first, rest) = ROUNDING * lab.size, lab.halves
+    resolution, (first, rest) = lab.resolution, lab.halves
     singles = lab.effects([without(member.parts) for member in members])
     predicted = [effect[first].mean() for effect in singles]
     keys = {"effect": lambda i: -round(predicted[i] / resolution), "layer": lambda i: members[i].start, "given": int}
@@ -66,7 +66,7 @@ def measure_order(lab: Lab, members: Sequence[Component], order_by: str) -> Knoc
         result.reason += f"; the curve falls at {', '.join(dip.at for dip in violations[:5])}"
     elif dips := int((marginal.mean(1) < -resolution).sum()):
         result.reason += f"; the curve dips within noise at {dips} of its steps"
-    active = np.maximum(np.abs(predicted)[order], np.abs(marginal.mean(1))) >= LEAST_SHARE * lab.size
+    active = np.maximum(np.abs(predicted)[order], np.abs(marginal.mean(1))) >= max(LEAST_SHARE * lab.size, resolution)
     if active.sum() < LEAST_COMPONENTS:  # One component and three idle ones would have a Spearman of 0.77.
         result.status = "not_testable"
         result.reason = (

@@ -1,9 +1,10 @@
 """Running criteria in a lab."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
-from mistudio_mcp.genetics import results
+from mistudio_mcp.genetics import obstacles, results
 from mistudio_mcp.genetics.alleles import measure_series
 from mistudio_mcp.genetics.components import Component
 from mistudio_mcp.genetics.confounding import measure_sensitivity
@@ -16,7 +17,6 @@ from mistudio_mcp.genetics.results import Finding
 from mistudio_mcp.genetics.schemas import CODES, Criterion, Options
 from mistudio_mcp.genetics.verdict import TITLES, language_of
 
-LEAST_EXAMPLES = 8
 EPISTASIS_WEIGHT = 8
 
 Phase = Callable[[float, float, str], Callable[[float], None]]
@@ -42,18 +42,24 @@ def run_criteria(
         "allelic_series": (results.AllelicSeries, lambda: measure_series(lab, members, options.rank)),
     }
     weights = [EPISTASIS_WEIGHT if name == "epistasis" else 1 for name in names]
-    findings, obstacle = {}, _obstacle(lab)
+    findings, obstacle_to = {}, _obstacles(lab, names)
     for number, name in enumerate(names):
         start, end = (0.05 + 0.92 * sum(weights[:done]) / sum(weights) for done in (number, number + 1))
         lab.progress = phase(start, end, f"{TITLES[name]}.")
         kind, measure = measures[name]
-        finding = kind(status="not_testable", reason=obstacle) if obstacle else measure()
+        finding = kind(status="not_testable", reason=obstacle_to[name]) if obstacle_to[name] else measure()
         finding.code, finding.language = CODES[name], language_of(name, finding)
         findings[name] = kind.model_validate(finding.model_dump())  # Rounds what was assigned.
     return findings
 
 
-def _obstacle(lab: Lab) -> str | None:
-    if lab.n < LEAST_EXAMPLES:
-        return f"intervals need {LEAST_EXAMPLES} examples, and there are {lab.n}"
-    return None if lab.baseline.shown else "the model does not show the behaviour"
+def _obstacles(lab: Lab, names: Sequence[Criterion]) -> dict[Criterion, str | None]:
+    """The allelic series runs every ablation, whichever was asked for."""
+    if obstacle := obstacles.of_behavior(lab):
+        return dict.fromkeys(names, obstacle)
+    of_ablation = cache(partial(obstacles.of_ablation, lab))
+    found: dict[Criterion, str | None] = {}
+    for name in names:
+        ablation, alternative = ("mean", "") if name == "allelic_series" else (lab.ablation, obstacles.OR_ZERO)
+        found[name] = why + alternative if (why := of_ablation(ablation)) else None
+    return found

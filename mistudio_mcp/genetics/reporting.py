@@ -45,6 +45,7 @@ def report(
             pictures.append(str(job.workspace.folder_of(ManifestRecord.kind, manifest_id) / f"{name}.png"))
     behavior: Json = {"id": study.behavior.id, "name": study.behavior.name[:100], "metric": lab.behavior.metric}
     behavior |= {"n_examples": lab.n, "clean": rounded(lab.clean.mean()), "size": rounded(lab.size)}
+    behavior |= {"noise_floor": rounded(floor)} if (floor := lab.baseline.noise_floor) else {}
     statuses = {name: finding.status for name, finding in findings.items()}
     headline: Json = {"behavior_id": study.behavior.id, "behavior": behavior["name"], "ablation": lab.ablation}
     headline |= {"criteria": statuses} | {

@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.genetics.components import Component, Kind, Part, parse_part, parts_of
 from mistudio_mcp.genetics.schemas import CODES, Components, Criterion, Measure, Options, Screen
 from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.schema import Json
+from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -29,24 +32,29 @@ class Study:
     instruments: list[Component]
     circuit: Circuit | None = None
 
-    def admission(self) -> Admission:
+    def admission(self, catalog: Catalog) -> Admission:
         circuits = [self.circuit.record] if self.circuit else []
         needs = [record.id for record in [self.behavior, self.model, *self.saes, *circuits]]
-        return Admission(needs, [record.structure_revision for record in circuits])
+
+        def labels(result: Json) -> object:
+            known = {sae.id: labels_of(catalog, sae.fingerprint) for sae in self.saes}
+            return [known[part.sae_id].get(part.index) for part in map(parse_part, result["features"])]
+
+        return Admission(needs, [record.structure_revision for record in circuits], evidence=labels)
 
 
 def admit(workspace: Workspace, arguments: Measure) -> Admission:
-    return resolve(workspace, options_of(arguments), pairwise=False).admission()
+    return resolve(workspace, options_of(arguments), pairwise=False).admission(workspace.catalog)
 
 
 def admit_pairwise(workspace: Workspace, arguments: Measure) -> Admission:
     options = options_of(arguments)
-    return resolve(workspace, options, pairwise="epistasis" not in skipped(options)).admission()
+    return resolve(workspace, options, pairwise="epistasis" not in skipped(options)).admission(workspace.catalog)
 
 
 def admit_screen(workspace: Workspace, arguments: Screen) -> Admission:
     study = resolve_screen(workspace, arguments)
-    return replace(study.admission(), inputs=[sae.id for sae in study.saes])
+    return replace(study.admission(workspace.catalog), inputs=[sae.id for sae in study.saes])
 
 
 def options_of(arguments: Measure) -> Options:

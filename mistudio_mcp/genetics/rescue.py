@@ -132,7 +132,9 @@ def _stand_ins(lab: Lab, parts: Sequence[Part], members: Sequence[Part]) -> list
         else:
             layers = sorted(range(len(lab.model.blocks)), key=lambda layer: (abs(layer - part.layer), -layer))
             indices = rng.permutation(max(n_heads)).tolist() if part.kind == "head" else [0]
-            options = [replace(part, layer=at, index=index) for at in layers for index in indices if index < n_heads[at]]
+            options = [
+                replace(part, layer=at, index=index) for at in layers for index in indices if index < n_heads[at]
+            ]
         if option := next((option for option in options if option.unit not in taken), None):
             taken.add(option.unit)
             chosen.append(option)

@@ -25,7 +25,8 @@ class Measured(Result):
     manifest_id: str
     """The record from which this reproduces."""
     behavior: Json
-    """Its id, metric, number of examples and clean mean, and the `size` of which shares are taken."""
+    """Its id, metric, number of examples and clean mean, the `size` of which shares are taken, and in half
+    precision the `noise_floor` of a mean effect."""
     ablation: str
     """As asked."""
     features: dict[str, Json]
@@ -43,8 +44,10 @@ class Candidate(Model):
     """Of its effect, from gradients."""
     effect: Number
     """The drop of the metric when it is ablated. Negative: it works against the behaviour."""
-    interval: Interval
-    """95%, over examples."""
+    interval: Interval | None
+    """95%, over examples; null for one example."""
+    note: str | None = Field(default=None, exclude_if=is_none)
+    """Set if the effect lies within the noise of half precision."""
 
 
 class Screening(Model):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from mistudio_mcp.assets.behavior_schemas import Behavior
-from mistudio_mcp.assets.behaviors import load_behavior
 from mistudio_mcp.assets.models import load_model
 from mistudio_mcp.assets.provenance import Delta, describe_assets, find_assets
 from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.behaviors.drafting import load_behavior
+from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.genetics import results
+from mistudio_mcp.genetics import obstacles, results
 from mistudio_mcp.genetics.components import Component, parse_part, parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
 from mistudio_mcp.genetics.protocol import run_criteria
@@ -53,16 +53,20 @@ def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
     found = screen(lab, screened_kinds(arguments), layers, arguments.top)
     parts = (parse_part(candidate.component) for candidate in found.components)
     features = [replace(part, layer=layers[part.sae_id]) for part in parts if part.sae_id]
-    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, features)
     notable = [c.component for c in found.components if max(c.effect, c.estimate) >= NEGLIGIBLE * lab.size][
         :EXACT_SHAPLEY
     ]
     advice = call("run_genetics_protocol", behavior_id=study.behavior.id, components=notable)
     advice += " tests those that support the behaviour or are backed up, and leaves out those that work against it."
-    if not lab.baseline.shown:
+    if why := lab.baseline.why_undecided:
+        advice = f"It is open whether the model shows this behaviour: {why}."
+    elif not lab.baseline.shown:
         advice = "The model does not show this behaviour, so these effects are of nothing in particular."
+    elif obstacle := obstacles.of_ablation(lab, lab.ablation):
+        advice = f"These effects say little: {obstacle}{obstacles.OR_ZERO}."
     elif not notable:
         advice = "No single component costs 5% of the behaviour. Try groups of them, or other kinds."
+    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, features)
     return results.ScreenResult(**fields, next=advice)
 
 
@@ -109,6 +113,7 @@ def rerun(job: Job, payload: Json) -> list[Delta]:
     """Compares every knockout's mean, as a share of the behaviour, and every status."""
     design, config = payload["design"], payload["config"]
     behavior = Behavior.model_validate(design | {"items": payload["examples"]})
+    absent = " (not chosen this time)"
     if design["statuses"]:
         options = Options.model_validate(config)
         lab = _lab(job, payload["provenance"], behavior, options)
@@ -117,6 +122,8 @@ def rerun(job: Job, payload: Json) -> list[Delta]:
         )
         findings = run_criteria(lab, members, instruments, options, list(design["statuses"]), job.phase)
         same = {name: finding.status for name, finding in findings.items()} == design["statuses"]
+        if not same and all(finding.status == "not_testable" for finding in findings.values()):
+            absent = f" (not testable now: {next(iter(findings.values())).reason})"
     else:
         arguments = Screen.model_validate(config)
         lab, same = _lab(job, payload["provenance"], behavior, arguments), True
@@ -127,7 +134,7 @@ def rerun(job: Job, payload: Json) -> list[Delta]:
     for row in payload["knockouts"]:
         outcome = lab.baseline.clean if row["name"] == "clean" else lab.outcomes.get(row["name"])
         before, after = np.mean(row["metric"]) / scale, outcome.score.mean() / scale if outcome else 0
-        name = row["name"][:300] + ("" if outcome else " (not chosen this time)")
+        name = row["name"][:300] + ("" if outcome else absent)
         deltas.append(
             Delta(
                 name=name,

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from mistudio_mcp.engine.sites import Features, Site
 from mistudio_mcp.engine.sweeps import EMBEDDING
+from mistudio_mcp.evidence import UNRESOLVED
 from mistudio_mcp.genetics.components import Kind, Part
 from mistudio_mcp.genetics.lab import Lab, without
 from mistudio_mcp.genetics.results import Candidate, Screening
-from mistudio_mcp.intervals import mean_interval
+from mistudio_mcp.intervals import interval_if_several
 
 STEPS = 5
 RANKED_TOKENS = 2048
@@ -35,9 +36,16 @@ def screen(lab: Lab, kinds: Sequence[Kind], sae_layers: Mapping[str, int], top: 
     parts = [part for part in heads_and_mlps(lab) if part.kind in kinds]
     ranked = rank_parts(lab, parts, sae_layers, top)
     effects = lab.effects([without([part]) for part, _ in ranked])
+    floor = lab.baseline.noise_floor
     return Screening(
         components=[
-            Candidate(component=part.name, estimate=estimate, effect=effect.mean(), interval=mean_interval(effect))
+            Candidate(
+                component=part.name,
+                estimate=estimate,
+                effect=effect.mean(),
+                interval=interval_if_several(effect),
+                note=UNRESOLVED if floor and abs(effect.mean()) <= floor else None,
+            )
             for (part, estimate), effect in zip(ranked, effects, strict=True)
         ],
         n_screened=len(parts) + sum(lab.saes[sae_id].n_features for sae_id in sae_layers),

@@ -22,10 +22,10 @@ from mistudio_mcp.errors import Cancelled, Refusal
 from mistudio_mcp.jobs.failures import explain_failure
 from mistudio_mcp.jobs.job import STARTING, Admission, Job
 from mistudio_mcp.jobs.lease import DeviceLease
-from mistudio_mcp.jobs.tasks import Task, Tasks
+from mistudio_mcp.jobs.tasks import Task, Tasks, completed_key
 from mistudio_mcp.schema import recorded
 from mistudio_mcp.store.files import digest
-from mistudio_mcp.store.records import new_id
+from mistudio_mcp.store.records import METHODS_REVISION, new_id
 from mistudio_mcp.store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Executor:
         self._alive.acquire()
         self._device: tuple[Residents, DeviceLease] | None = None
         self._closed = threading.Event()
-        self._queue: queue.SimpleQueue[tuple[str, Work] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[str, Callable[[], None]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._start_thread(self._work)
 
@@ -68,15 +68,15 @@ class Executor:
 
     def submit(self, tool: str, arguments: BaseModel, admission: Admission, work: Work) -> Task:
         """Queues `work`, unless the same call on the same inputs already has a task."""
-        call_key = digest(tool, arguments.model_dump(mode="json"), admission.inputs)
+        call_key = digest(tool, arguments.model_dump(mode="json"), admission.inputs, METHODS_REVISION)
         catalog = self.workspace.catalog
         with catalog.transaction():
-            if task := self.tasks.same_call(call_key, admission.still_holds):
+            if task := self.tasks.same_call(call_key, admission.still_holds, admission.evidence):
                 return task
             if gone := [needed for needed in admission.needs if not catalog.kind_of(needed)]:
                 raise Refusal(f"{gone[0]} was just deleted. Call list_assets() to see what remains.")
             task = self.tasks.add(tool, recorded(arguments), call_key, self._owner, admission.needs)
-        self._queue.put((task.id, work))
+        self._queue.put((task.id, partial(self._run, task.id, work, call_key, admission)))
         return task
 
     def close(self, timeout: float = 10) -> bool:
@@ -94,9 +94,9 @@ class Executor:
 
     def _work(self) -> None:
         while item := self._queue.get():
-            (task_id, work), started = item, time.monotonic()
+            (task_id, run), started, failed = item, time.monotonic(), False
             try:
-                self._run(task_id, work)
+                run()
             except Cancelled:
                 pass
             except Refusal as refusal:
@@ -104,10 +104,13 @@ class Executor:
             except Exception as error:
                 logger.exception("Task %s failed", task_id)
                 self._fail(task_id, explain_failure(error))
+                failed = True
+            if failed and self._device:  # Only now does no traceback hold the job's tensors.
+                self._device[0].release_cached_memory()
             if time.monotonic() - started > HEAVY_SECONDS:
                 _return_memory()
 
-    def _run(self, task_id: str, work: Work) -> None:
+    def _run(self, task_id: str, work: Work, call_key: str, admission: Admission) -> None:
         if not self.tasks.update(task_id, status="running", message=STARTING):
             return
         with ExitStack() as cleanup:
@@ -115,7 +118,8 @@ class Executor:
             with job.closing, cancellable(job.check_in):
                 result = work(job).model_dump(mode="json")
                 job.seal()
-                self.tasks.end(task_id, "completed", progress=1.0, result=result, outputs=job.outputs)
+                key = completed_key(call_key, admission.evidence(result))
+                self.tasks.end(task_id, "completed", progress=1.0, result=result, outputs=job.outputs, call_key=key)
 
     def _fail(self, task_id: str, error: str) -> None:
         """Keeps trying: on a full disk the task would otherwise stay `running` for good."""

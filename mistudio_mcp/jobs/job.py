@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from mistudio_mcp.errors import Cancelled
 from mistudio_mcp.jobs.tasks import Task, Tasks
+from mistudio_mcp.schema import Json
 from mistudio_mcp.store.records import Record
 from mistudio_mcp.store.workspace import Workspace
 
@@ -31,6 +32,9 @@ class Admission:
     """Whatever beside the arguments would change the result, as JSON."""
     still_holds: Callable[[Task], bool] = lambda _: True
     """Whether a completed task of the same call, whose records exist, still gives the right answer."""
+    evidence: Callable[[Json], object] = lambda _: None
+    """Given a result: the evidence, types and labels that it rests on or reports, as they now stand, as JSON.
+    It is noted as the job completes, since a job may change these itself."""
 
 
 class Job:

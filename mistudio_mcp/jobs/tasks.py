@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json, Model
+from mistudio_mcp.store.files import digest
 from mistudio_mcp.store.records import new_id, now
 from mistudio_mcp.store.workspace import Workspace
 
@@ -22,6 +23,7 @@ class Task(Model):
     id: str
     tool: str
     arguments: Json
+    call_key: str
     needs: list[str]
     outputs: list[str]
     status: Status
@@ -46,6 +48,10 @@ def is_held(lock: FileLock) -> bool:
         return True
 
 
+def completed_key(call_key: str, evidence: object) -> str:
+    return f"{call_key}:{digest(evidence)}"
+
+
 class Tasks:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -59,7 +65,20 @@ class Tasks:
         rows = list(self._catalog.db.query(f"SELECT * FROM tasks WHERE {condition}", values))
         for row in rows:
             row.update({column: json.loads(row[column] or "null") for column in _JSON_COLUMNS})
+            if row["status"] == "queued":
+                row["message"] = self._waiting_for(row["id"], row["owner"])
         return [Task.model_validate(row) for row in rows]
+
+    def _waiting_for(self, task_id: str, owner: str) -> str:
+        ahead = self._catalog.db.execute(
+            f"SELECT id, tool, progress FROM tasks WHERE owner = ? AND {_ACTIVE} "
+            "AND rowid < (SELECT rowid FROM tasks WHERE id = ?) ORDER BY rowid",
+            [owner, task_id],
+        ).fetchall()
+        if not ahead:
+            return "Next in line. It starts as soon as the worker has put its last job away."
+        (first, tool, progress), more = ahead[0], len(ahead) - 1
+        return f"Waiting for {first} ({tool}, {progress:.0%} done){f' and {more} more' if more else ''}."
 
     def _interrupt_orphans(self) -> None:
         owners = self._catalog.db.execute(f"SELECT DISTINCT owner FROM tasks WHERE {_ACTIVE}").fetchall()
@@ -94,12 +113,16 @@ class Tasks:
         if busy := [task.id for task in self.active() if record_id in (*task.needs, *task.outputs)]:
             raise Refusal(f"{record_id} is in use by {', '.join(busy)}. Wait for that, or call cancel_task.")
 
-    def same_call(self, call_key: str, reusable: Callable[[Task], bool]) -> Task | None:
+    def same_call(
+        self, call_key: str, reusable: Callable[[Task], bool], evidence: Callable[[Json], object]
+    ) -> Task | None:
         """The task that a repeated call is answered with."""
         self._interrupt_orphans()
-        for task in self._select("call_key = ? ORDER BY rowid DESC LIMIT 1", call_key):
-            in_place = task.status == "completed" and all(map(self._catalog.kind_of, task.outputs))
-            if task.active or (in_place and reusable(task)):
+        for task in self._select("call_key GLOB ? ORDER BY rowid DESC LIMIT 1", f"{call_key}*"):
+            if task.active:
+                return task
+            in_place = task.result is not None and all(map(self._catalog.kind_of, task.outputs))
+            if in_place and reusable(task) and task.call_key == completed_key(call_key, evidence(task.result or {})):
                 return task
         return None
 

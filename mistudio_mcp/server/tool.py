@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import anyio.to_thread
@@ -12,6 +13,7 @@ from pydantic_core import ErrorDetails, to_json
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.schema import Json
+from mistudio_mcp.server import wire
 from mistudio_mcp.settings import Category
 from mistudio_mcp.store.workspace import Workspace
 
@@ -21,16 +23,6 @@ CORE: frozenset[Category] = frozenset({"core"})
 CIRCUITS: frozenset[Category] = frozenset({"circuits"})
 GENETICS: frozenset[Category] = frozenset({"genetics"})
 EITHER: frozenset[Category] = frozenset({"circuits", "genetics"})
-
-
-_UNINFORMATIVE = [
-    ("minLength", 1),
-    ("maxLength", 100),
-    ("maxLength", 1000),
-    ("exclusiveMaximum", 2**31),
-    ("exclusiveMaximum", 2**63),
-]
-"""Bounds that no sensible call meets. They are still enforced."""
 
 
 def hints(
@@ -75,15 +67,18 @@ class Tool:
             annotations=self.hints.model_copy(update={"title": self.title}),
         )
 
+    @cached_property
+    def _schema(self) -> Json:
+        return self.arguments.model_json_schema()
+
     def input_schema(self) -> Json:
-        schema = self.arguments.model_json_schema()
-        plain: Json = _plain(schema, schema.pop("$defs", {}))
-        return plain
+        return wire.listed(self._schema)
 
     def parse(self, arguments: Json) -> BaseModel:
         """Strictly, so that `true` and `"NaN"` are no numbers. A null stands for the default."""
         fields = self.arguments.model_fields
         given = {name: value for name, value in arguments.items() if value is not None or name not in fields}
+        given = wire.as_meant(given, self._schema, self._schema.get("$defs", {}))
         try:
             return self.arguments.model_validate_json(to_json(given), strict=True)
         except ValidationError as error:
@@ -108,29 +103,3 @@ def in_thread(function: Callable[[Workspace, A], BaseModel]) -> Handler:
         return await anyio.to_thread.run_sync(function, call.executor.workspace, arguments)
 
     return handler
-
-
-def _plain(node: Any, definitions: Json) -> Any:
-    """A schema without references, titles or null branches. Some clients send as a string whatever has no
-    plain `type`, and every character here is paid for in each conversation."""
-    if isinstance(node, list):
-        return [_plain(item, definitions) for item in node]
-    if not isinstance(node, dict):
-        return node
-    node = dict(node)
-    if "$ref" in node:
-        return _plain(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
-    branches = [branch for branch in node.get("anyOf", []) if branch != {"type": "null"}]
-    if len(branches) == 1:
-        del node["anyOf"]
-        return _plain(branches[0] | node, definitions)
-    if "prefixItems" in node:
-        node["items"] = {"anyOf": list({to_json(item): item for item in node.pop("prefixItems")}.values())}
-    plain = {
-        key: _plain(value, definitions)
-        for key, value in node.items()
-        if key not in ("title", "properties", "pattern") and value is not None and (key, value) not in _UNINFORMATIVE
-    }
-    if "properties" in node:
-        plain["properties"] = {name: _plain(value, definitions) for name, value in node["properties"].items()}
-    return plain

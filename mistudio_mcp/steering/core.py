@@ -72,7 +72,7 @@ class SteeredModel:
         before, through = (plain_tokens(self._model.tokenizer, text) for text in (start.rstrip(), start + answer))
         shared = min(len(commonprefix([before, through])), len(through) - 1)
         question = Question(self._tokens(prompt) + through[:shared], [through[shared:]], [])
-        return math.exp(Sweeper(self._runner, [question], "log_prob").sweep([[]], lambda _: None)[0].score[0])
+        return math.exp(Sweeper(self._runner, [question], "log_prob").clean().score[0])
 
     def drift_meter(self) -> Callable[[float], float]:
         """On fixed text: some plain questions, read along their answers."""

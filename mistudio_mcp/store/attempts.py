@@ -25,6 +25,13 @@ def record_attempt(catalog: Catalog, edge: str, attempt: Attempt) -> None:
     )
 
 
+def latest_attempt(catalog: Catalog, edges: Sequence[str | None]) -> int | None:
+    """A number that changes whenever one of these edges is tested."""
+    query = "SELECT MAX(id) FROM attempts WHERE edge IN (SELECT value FROM json_each(?))"
+    latest: int | None = catalog.db.execute(query, [json.dumps(edges)]).fetchone()[0]
+    return latest
+
+
 def standings(catalog: Catalog, edges: Sequence[str]) -> list[Standing]:
     history: dict[str, list[Attempt]] = {edge: [] for edge in edges}
     rows = catalog.db.execute(

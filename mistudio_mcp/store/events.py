@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.files import atomically, digest
@@ -111,6 +112,7 @@ class EventStore:
             partial.write_bytes(_encode(pa.table(columns), metadata))
 
     def _read(self, path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+        checkpoint()
         try:
             with pq.ParquetFile(path, page_checksum_verification=True) as file:
                 return file.read(columns)

@@ -10,6 +10,9 @@ from pydantic import Field
 from mistudio_mcp.schema import Json, Model
 from mistudio_mcp.store.files import Stamp
 
+METHODS_REVISION = 2
+"""Goes up when a fix changes what a measurement gives. Behaviours and manifests that name none are of revision 1."""
+
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
@@ -54,6 +57,8 @@ class ModelRecord(Record):
     """Where transformers keeps the blocks, such as `model.layers`."""
     other_head_counts: dict[int, int] = Field(default_factory=dict)
     """By layer, where a block does not have `n_heads`, as one with linear attention need not."""
+    layers_without_pattern: list[int] = Field(default_factory=list)
+    """Blocks that weigh no keys, as those with linear attention don't."""
 
     def heads_in(self, layer: int) -> int:
         return self.other_head_counts.get(layer, self.n_heads)
@@ -115,6 +120,7 @@ class BehaviorRecord(Record):
     counterfactual: float | None
     accuracy: float
     shown: bool
+    methods_revision: int = 1
 
     def needs(self) -> list[str]:
         return [self.model_id]

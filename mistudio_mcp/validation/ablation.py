@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div, normalize
 
 from mistudio_mcp.engine.interventions import Edit, Intervention
+from mistudio_mcp.engine.precision import dithers
 from mistudio_mcp.engine.runner import Runner, Trial
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.schema import Json, Model
@@ -80,6 +81,7 @@ class _Ablations:
         self, saes: Mapping[int, SaeAdapter], design: CircuitDesign, masks: Mapping[int, dict[str, Tensor]], row: Row
     ) -> None:
         self._saes, self._design, self._masks, self._positions = saes, design, masks, row.ablated
+        self._clean = row.clean
         self._member_activations: dict[tuple[str, int], Tensor] = {}
         self._member_norms: dict[tuple[str, int], Tensor] = {}
 
@@ -96,6 +98,11 @@ class _Ablations:
             Intervention(layer, self._positions, "subtract", partial(contribution, layer))
             for layer in self._design.lower
         ]
+
+    def dithered(self, dtype: torch.dtype) -> Variants:
+        layer = min(self._design.lower)
+        changes = dithers(self._clean.residuals[layer][self._positions], dtype)
+        return [[Intervention(layer, self._positions, "add", change)] for change in changes]
 
     def controls(self) -> Variants:
         """For necessity, then for sufficiency. They need the norms that the members' runs have seen."""
@@ -121,8 +128,10 @@ def _measure(runner: Runner, design: CircuitDesign, subject: Subject, rows: Sequ
     by_unit = subject.measure(runner, [[row.removing(name) for name in first] for row in rows])
     clean, without_all, without_members, *alone = by_unit.sum(1).tolist()
     variants = [row.controls() for row in rows]
-    controls = subject.measure(runner, variants).sum(1).tolist()
-    shifted = [value + clean - controls[0] for value in controls[1:]]  # Each batch has its own clean row.
+    dithered = [row.dithered(runner.model.dtype) for row in rows]
+    own_clean, *values = subject.measure(runner, [[*a, *b] for a, b in zip(variants, dithered, strict=True)]).sum(1)
+    changes = [float(value - own_clean) for value in values]  # Each batch has its own clean row.
+    shifted = [clean + change for change in changes[: len(variants[0])]]
     return {
         "clean": clean,
         "without_all": without_all,
@@ -130,6 +139,7 @@ def _measure(runner: Runner, design: CircuitDesign, subject: Subject, rows: Sequ
         "without_controls": shifted[:n],
         "members_alone": alone[0] if alone else None,
         "controls_alone": shifted[n:] if alone else None,
+        "rounding": changes[len(shifted) :],
         "units_clean": by_unit[0].tolist(),
         "units_without_members": by_unit[2].tolist(),
         "output_kl": _output_shifts(

@@ -94,15 +94,17 @@ class Experiment:
 
     @property
     def passed(self) -> bool | None:
-        effect = self.effect
-        return effect.shortfall(self.arguments.sign_frac, self.arguments.min_effect) is None if effect else None
+        """None if the edge could not be tested, or its effect is not resolved."""
+        if (effect := self.effect) is None or not effect.is_resolved(self.arguments.min_effect):
+            return None
+        return effect.shortfall(self.arguments.sign_frac, self.arguments.min_effect) is None
 
     @property
     def _strict(self) -> bool:
         return evidence.at_least_as_strict_as_defaults(self.arguments.sign_frac, self.arguments.min_effect)
 
     def attempt(self, manifest_id: str) -> Attempt | None:
-        if (effect := self.effect) is None:
+        if (effect := self.effect) is None or self.passed is None:
             return None
         texts = sorted((prompt.tokens, prompt.positions) for prompt in self.prompts)
         draw = digest(texts, self.design.null_features, self.arguments.baseline)
@@ -116,6 +118,8 @@ class Experiment:
         if (effect := self.effect) is None:
             return f"{evidence.NOT_TESTABLE}: {self.obstacle}"
         why = effect.shortfall(self.arguments.sign_frac, self.arguments.min_effect)
+        if self.passed is None:
+            return f"{evidence.UNRESOLVED}: {why}"
         verdict = standing.verdict(standing.at(Rung.VALIDATED)[-1])
         if verdict == evidence.PASSED_WITHOUT_RUNG:
             why = "most attempts must pass" if self._strict else "the thresholds are looser than the defaults"
@@ -154,7 +158,7 @@ class Experiment:
     def prompt_rows(self, edge_number: int) -> list[Json]:
         if self.measured is None:
             return []
-        columns = {name: values.tolist() for name, values in asdict(self.measured).items()}
+        columns = {name: values.tolist() for name, values in asdict(self.measured).items() if values is not None}
         return [
             {"edge": edge_number, **prompt.model_dump(), **{name: values[n] for name, values in columns.items()}}
             for n, prompt in enumerate(self.prompts)

@@ -10,11 +10,11 @@ from dataclasses import fields
 
 import numpy as np
 
-from mistudio_mcp.assets.behavior_schemas import Behavior
 from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
+from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.capture.units import CaptureView, UnitView
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.evidence import Attempt, Rung
+from mistudio_mcp.evidence import UNRESOLVED, Attempt, Rung
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import record_attempt
@@ -50,7 +50,9 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     }
     keep_manifest(job, manifest_id, KIND, arguments, plan.provenance, sections, summary, circuit_id=circuit.record.id)
     draw = digest(plan.prompts, design.controls)
-    why_uncounted = _why_uncounted(circuit, design)
+    why_uncounted = (
+        _why_uncounted(circuit, design) if verdict.resolved else f"This test is {UNRESOLVED}, and does not count."
+    )
     passed = None if why_uncounted else verdict.passed
     attempt = Attempt(Rung.FAITHFUL, manifest_id, draw, passed, bool(passed), True, {"mode": arguments.mode})
     record_attempt(job.catalog, circuit.identity, attempt)
@@ -96,8 +98,8 @@ def _why_uncounted(circuit: Circuit, design: CircuitDesign) -> str | None:
 
 
 def _outcomes(rows: list[Json]) -> Outcomes:
-    columns = {field.name: [row[field.name] for row in rows] for field in fields(Outcomes)}
-    present: Json = {name: None if values[0] is None else np.array(values) for name, values in columns.items()}
+    columns = {field.name: [row.get(field.name) for row in rows] for field in fields(Outcomes)}
+    present: Json = {name: None if values[0] in (None, []) else np.array(values) for name, values in columns.items()}
     return Outcomes(**present)
 
 
@@ -149,7 +151,7 @@ def rerun(job: Job, payload: Json) -> list[Delta]:
     figures = {
         name: [np.atleast_1d(values.sum(axis=0) / scale) for values in (recorded, vars(after)[name])]
         for name, recorded in vars(before).items()
-        if recorded is not None
+        if recorded is not None and name != "rounding"
     }
     for name, recorded_ratio in _ratios(first).items():
         if recorded_ratio and (new_ratio := _ratios(second)[name]):

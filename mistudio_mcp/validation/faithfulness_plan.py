@@ -6,9 +6,9 @@ from itertools import chain, zip_longest
 
 import numpy as np
 
-from mistudio_mcp.assets.behavior_schemas import Behavior
-from mistudio_mcp.assets.behaviors import load_behavior
 from mistudio_mcp.assets.provenance import describe_assets, load_assets
+from mistudio_mcp.behaviors.baseline import Baseline
+from mistudio_mcp.behaviors.drafting import load_behavior
 from mistudio_mcp.capture.units import CaptureView, Unit
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.discovery.controls import draw_matched
@@ -18,7 +18,7 @@ from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.events import Array
-from mistudio_mcp.store.records import BehaviorRecord
+from mistudio_mcp.store.records import METHODS_REVISION, BehaviorRecord
 from mistudio_mcp.validation.ablation import CircuitDesign, total_activations
 from mistudio_mcp.validation.faithfulness_request import RunFaithfulness
 from mistudio_mcp.validation.subjects import CircuitPrompt, behavior_examples
@@ -52,9 +52,12 @@ def plan_on_behavior(job: Job, circuit: Circuit, record: BehaviorRecord, argumen
         own_stream(circuit.identity, arguments.seed, arguments.n_prompts),
     )
     chosen = sorted(rng.permutation(record.n_examples)[: arguments.n_prompts].tolist())
-    behavior: Behavior = load_behavior(job.workspace, record).subset(chosen)
+    whole = load_behavior(job.workspace, record)
+    behavior = whole.subset(chosen)
     provenance = describe_assets(circuit.require_model(), list(circuit.require_saes().values()))
     runner, saes = load_assets(job, provenance)
+    if record.methods_revision < METHODS_REVISION and (why := Baseline(runner, whole).why_not_shown):
+        raise Refusal(f"Not testable: the model does not show behaviour {record.id}: {why}.")
     subjects = behavior_examples(runner, list(layers), behavior)
     totals = {layer: 1 + total_activations(saes[layer], layer, subjects).cpu().numpy().round(3) for layer in layers}
     rest = {"id": record.id, "name": record.name, **behavior.model_dump(exclude={"items"})}

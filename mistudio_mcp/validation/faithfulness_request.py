@@ -5,12 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from mistudio_mcp.capture.listing import usable_capture
-from mistudio_mcp.capture.units import CaptureView, UnitView
+from mistudio_mcp.capture.units import CaptureView, UnitView, labels_now
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import MIN_PROMPTS
 from mistudio_mcp.jobs.job import Admission
-from mistudio_mcp.schema import Arguments, Id, Model, Number, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed
 from mistudio_mcp.store.records import BehaviorRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -137,4 +137,10 @@ def _usable_behavior(circuit: Circuit, behavior_id: str) -> BehaviorRecord:
 def admit(workspace: Workspace, arguments: RunFaithfulness) -> Admission:
     circuit, source = resolve(workspace, arguments)
     source_id = source.record.id if isinstance(source, CaptureView) else source.id
-    return Admission([circuit.record.id, source_id], [source_id, circuit.record.structure_revision])
+
+    def evidence(result: Json) -> object:
+        now = Circuit.load(workspace, circuit.record.id)
+        labels = labels_now(source, result["top_members"]) if isinstance(source, CaptureView) else None
+        return now.rung, now.next_step, labels, arguments.mode == "necessity" and len(now.history.attempts)
+
+    return Admission([circuit.record.id, source_id], [source_id, circuit.record.structure_revision], evidence=evidence)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mistudio_mcp.evidence import ALPHA, ROUNDING_FLOOR
+from mistudio_mcp.evidence import ALPHA, ROUNDING_FLOOR, UNRESOLVED
+from mistudio_mcp.intervals import noise_floor
 from mistudio_mcp.store.events import Array
 
 RESAMPLES = 2000
@@ -14,7 +15,7 @@ LEAST_SPAN = 0.05
 
 @dataclass(frozen=True)
 class Outcomes:
-    """The metric B under each ablation, one row a prompt. The last two are absent when only necessity is tested."""
+    """The metric B under each ablation, one row a prompt. Those "alone" are absent when only necessity is tested."""
 
     clean: Array
     without_all: Array
@@ -23,6 +24,8 @@ class Outcomes:
     """[prompts, controls]"""
     members_alone: Array | None
     controls_alone: Array | None
+    rounding: Array | None = None
+    """[prompts, dithers]: in half precision, changes of B that rounding alone has made."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Verdict:
     sufficiency: Ratio | None
     passed: bool
     reason: str
+    resolved: bool = True
 
 
 def judge(outcomes: Outcomes, seed: int) -> Verdict:
@@ -54,6 +58,10 @@ def judge(outcomes: Outcomes, seed: int) -> Verdict:
     draws = np.random.default_rng(seed).integers(n, size=(RESAMPLES, n))
     span = outcomes.clean - outcomes.without_all
     spans = span[draws].sum(axis=1)
+    noise = 0 if outcomes.rounding is None else n * noise_floor(outcomes.rounding, n)
+    unresolved = f'{UNRESOLVED}: rounding alone can move B as far as the ablations do; use dtype="float32"'
+    if noise and noise >= max(abs(span.sum()), LEAST_SPAN * abs(outcomes.clean.sum())):
+        return Verdict(None, None, False, unresolved, resolved=False)
     if span.sum() <= LEAST_SPAN * abs(outcomes.clean.sum()) or np.quantile(spans, ALPHA / 2) <= 0:
         reason = (
             "no ratio can be given: ablating every feature of those layers does not clearly lower the top members "
@@ -74,7 +82,11 @@ def judge(outcomes: Outcomes, seed: int) -> Verdict:
         floor = outcomes.without_all
         sufficiency = ratio(outcomes.members_alone - floor, outcomes.controls_alone - floor[:, None])
     ratios = {name: value for name, value in (("necessity", necessity), ("sufficiency", sufficiency)) if value}
-    missed = [name for name, value in ratios.items() if not value.beats_controls]
+    within_noise = [value for value in ratios.values() if noise and abs(value.value) * span.sum() <= noise]
+    fails_anyway = any(not value.beats_controls for value in ratios.values() if value not in within_noise)
+    if within_noise and noise >= LEAST_SPAN * span.sum() and not fails_anyway:
+        return Verdict(necessity, sufficiency, False, unresolved, resolved=False)
+    missed = [name for name, value in ratios.items() if not value.beats_controls or value in within_noise]
     reason = (
         f"not clearly above the controls: {' and '.join(missed)}"
         if missed

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from mistudio_mcp.assets.models import load_model
 from mistudio_mcp.assets.provenance import Delta, find_assets, keep_manifest
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
@@ -9,6 +10,7 @@ from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, call, leading
 from mistudio_mcp.store.manifests import read_payload
 from mistudio_mcp.store.records import ManifestRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
+from mistudio_mcp.validation.mended import fixes_since
 from mistudio_mcp.validation.schemas import Reproduce, Reproduction
 
 KIND = "reproduction"
@@ -48,10 +50,13 @@ def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun])
     deltas.sort(key=lambda delta: (delta.same_verdict, -delta.delta))
     default = TOLERANCE[payload["provenance"]["model"]["dtype"]]
     tolerance = default if arguments.tolerance is None else arguments.tolerance
+    agrees = all(delta.same_verdict and delta.delta <= tolerance for delta in deltas)
+    model, _ = find_assets(job.catalog, payload["provenance"])
     summary: Json = {
         "original_manifest_id": original.id,
-        "within_tolerance": all(delta.same_verdict and delta.delta <= tolerance for delta in deltas),
+        "within_tolerance": agrees,
         "tolerance": tolerance,
+        "explained_by": [] if agrees else fixes_since(payload, load_model(job, model)),
     }
     manifest_id = new_id("manifest")
     sections = {"summary": summary, "deltas": [delta.model_dump() for delta in deltas]}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.capture.units import CaptureView, labels_now
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.discovery.pairs import Edge, Pair, RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
@@ -12,7 +12,8 @@ from mistudio_mcp.discovery.schemas import EdgeType, Ordering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.evidence import Standing
 from mistudio_mcp.jobs.job import Admission
-from mistudio_mcp.schema import call
+from mistudio_mcp.schema import Json, call
+from mistudio_mcp.store.attempts import latest_attempt
 from mistudio_mcp.store.records import DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.schemas import ValidateEdges
@@ -79,16 +80,22 @@ def _from_circuit(circuit: Circuit, arguments: ValidateEdges) -> Selection:
 
 
 def admit(workspace: Workspace, arguments: ValidateEdges) -> Admission:
-    selection = select(workspace, arguments)
+    selection, catalog = select(workspace, arguments), workspace.catalog
     needs = [arguments.run_id or arguments.circuit_id or "", selection.capture.record.id]
-    # Not the chosen edges: a test changes their types, and repeating the call would then test others.
-    if arguments.run_id:
-        scores = workspace.catalog.get(DiscoveryRecord, arguments.run_id).last_attribution_task
-        return Admission(needs, scores if "attr" in selection.orderings else None)
-    return Admission(
-        needs,
-        [
-            needs,
-            [(link.identity, link.stated.key, link.edge.heads) for link in Circuit.load(workspace, needs[0]).links],
-        ],
-    )
+    # All that could be chosen, since their types and scores decide which are.
+    edges: list[str | None] = [target.edge.identity for targets in selection.orderings.values() for target in targets]
+    inputs: object = None
+    if arguments.circuit_id:
+        links = Circuit.load(workspace, arguments.circuit_id).links
+        inputs = [needs, [(link.identity, link.stated.key, link.edge.heads, link.stated.type) for link in links]]
+        edges = [link.identity for link in links] if arguments.edge_type else edges
+    elif not arguments.candidate_keys:
+        edges = [pair.edge.identity for pair in usable_run(workspace, needs[0], arguments.force).select()]
+
+    def evidence(result: Json) -> object:
+        ends = [edge[end] for edge in result["edges"] for end in ("up", "down")]
+        run = catalog.get(DiscoveryRecord, needs[0]) if arguments.run_id and not arguments.candidate_keys else None
+        uplift = run and run.report["validation"]["uplift"]
+        return latest_attempt(catalog, edges), labels_now(selection.capture, ends), uplift
+
+    return Admission(needs, inputs, evidence=evidence)

@@ -78,9 +78,10 @@ class EdgeResult(Model):
     type: EdgeType
     """persistence when direct_share is 0.5 or more."""
     passed: bool
-    """Under this call's thresholds. Also false where not testable, which is no failure."""
+    """Under this call's thresholds. Also false where not testable or not resolved, which is no failure."""
     reason: str
-    """Begins with `validated`, `passed, but earns no rung`, `tested, did not validate` or `not testable`."""
+    """Begins with `validated`, `passed, but earns no rung`, `tested, did not validate`, `not testable` or
+    `not resolved at this precision`."""
     effect_size: Number | None = None
     """The mean drop of the downstream unit over its scale. Null where not testable, as are the next four."""
     null_threshold: Number | None = None
@@ -89,6 +90,8 @@ class EdgeResult(Model):
     """The share of prompts with a drop."""
     relative_drop: Number | None = None
     """The drop as a share of the clean activation."""
+    noise_floor: Number | None = Field(default=None, exclude_if=is_none)
+    """In half precision: how far rounding alone can move that share."""
     direct_share: Number | None = None
     """The part of the drop that the skip connection carries; null without a clear drop, or across positions."""
     head_share: Number | None = Field(default=None, exclude_if=is_none)
@@ -211,6 +214,8 @@ class Reproduction(Result):
     """Whether every delta is within tolerance, with the same verdict."""
     tolerance: float
     """As applied."""
+    explained_by: list[str]
+    """If it differs: the fixes, made since the manifest was written, that change this measurement."""
     deltas: list[Delta]
     """Worst first. The manifest has those that don't fit here."""
     total: int

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mistudio_mcp.assets.behavior_baseline import questions
-from mistudio_mcp.assets.behavior_schemas import Behavior
+from mistudio_mcp.behaviors.baseline import questions
+from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.interventions import Intervention
 from mistudio_mcp.engine.readout import Readout
 from mistudio_mcp.engine.runner import CleanRun, Runner, Trial

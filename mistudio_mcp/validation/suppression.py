@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mistudio_mcp.engine.interventions import Intervention
+from mistudio_mcp.engine.precision import dithers
 from mistudio_mcp.engine.runner import Runner, Trial
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.schema import Model
@@ -54,10 +55,8 @@ def suppress(
     for number, (prompt, clean) in enumerate(zip(prompts, cleans, strict=True)):
         residual = clean.residuals[design.up_layer][prompt.positions]
         contribution = up.contribution(residual, design.up_features, design.kept_activations)
-        variants = [
-            [Intervention(design.up_layer, prompt.positions, "subtract", vectors)]
-            for vectors in up.matched_vectors(contribution, design.null_features)
-        ]
+        changes = [*up.matched_vectors(contribution, design.null_features), *dithers(residual, runner.model.dtype)]
+        variants = [[Intervention(design.up_layer, prompt.positions, "subtract", vectors)] for vectors in changes]
         trial = Trial(clean, variants, design.down_layer, prompt.read_positions)
         (reading,) = runner.read([trial])
         if design.mediating_heads is None:
@@ -71,4 +70,5 @@ def suppress(
     values = torch.stack(rows).cpu().numpy().astype(np.float64)
     drops = values[:, :1] - values[:, 1:]
     n_tokens = np.array([len(prompt.read_positions) for prompt in prompts])
-    return Measurements(n_tokens, values[:, 0], drops[:, 1], drops[:, 0], drops[:, 2:])
+    nulls, rounding = np.hsplit(drops[:, 2:], [len(design.null_features)])
+    return Measurements(n_tokens, values[:, 0], drops[:, 1], drops[:, 0], nulls, rounding if rounding.size else None)

@@ -8,6 +8,7 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 from mistudio_mcp.discovery.controls import rank_test
 from mistudio_mcp.discovery.counting import Array
 from mistudio_mcp.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR
+from mistudio_mcp.intervals import noise_floor
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Measurements:
     """Through the skip connection alone or, across positions, with the mediating heads held clean."""
     null_drops: Array
     """[prompts, null features]"""
+    rounding_drops: Array | None = None
+    """[prompts, dithers], in half precision."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,19 @@ class Effect:
     relative_drop: float
     direct_share: float | None
     head_share: float | None = None
+    noise_floor: float | None = None
+    """In half precision, as a share of the clean activation."""
+
+    def is_resolved(self, min_effect: float) -> bool:
+        """A drop within the noise still fails if no drop that the noise could hide would reach `min_effect`.
+        Otherwise idle edges would never be counted as failures."""
+        floor = self.noise_floor
+        return floor is None or abs(self.relative_drop) > floor or self.relative_drop + floor < min_effect
 
     def shortfall(self, sign_fraction: float, min_effect: float) -> str | None:
         """Why the edge does not pass, or None if it does."""
+        if not self.is_resolved(min_effect):
+            return f'rounding alone can move {self.noise_floor:.0%} of the activation; use dtype="float32"'
         if self.relative_drop < -ROUNDING_FLOOR and self.rise_consistency >= sign_fraction:
             return "suppressing the upstream unit consistently raises the downstream one"
         if self.relative_drop <= ROUNDING_FLOOR:
@@ -62,6 +75,9 @@ def summarize(measured: Measurements, scale: float, across_positions: bool = Fal
     relative_drop = drop / clean if clean > 0 else 0.0
     noise = ROUNDING_FLOOR * measured.clean
     share = float(measured.direct_drop.sum()) / drop if relative_drop >= DEFAULT_MIN_EFFECT else None
+    floor = None
+    if measured.rounding_drops is not None and clean > 0:
+        floor = noise_floor(measured.rounding_drops, len(measured.clean)) / float(measured.clean.mean())
     return Effect(
         effect_size=drop / per_unit,
         null_effects=null_effects.tolist(),
@@ -72,6 +88,7 @@ def summarize(measured: Measurements, scale: float, across_positions: bool = Fal
         relative_drop=relative_drop,
         direct_share=None if across_positions else share,
         head_share=1 - share if across_positions and share is not None else None,
+        noise_floor=floor,
     )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-ATTENTION = ("attn", "attention", "self_attn")
+ATTENTION = ("attn", "attention", "self_attn", "linear_attn")
 PROJECTION = ("c_proj", "dense", "o_proj", "out_proj")
 
 
@@ -14,6 +14,7 @@ class PlainModel:
     def __init__(self, folder):
         self.model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
         base = self.model.requires_grad_(False).base_model
+        base = getattr(base, "language_model", base)
         self.blocks = base.h if hasattr(base, "h") else base.layers
 
     def residuals(self, tokens, edits=None):
@@ -31,6 +32,63 @@ class PlainModel:
         for handle in handles:
             handle.remove()
         return seen
+
+
+class PlainWrites:
+    """What each head and MLP adds to the stream, and passes in which that is replaced."""
+
+    def __init__(self, plain):
+        self.plain = plain
+
+    def _watch(self, name, on_written):
+        """`on_written` may return what the component is to add instead."""
+        layer, _, head = name.partition(":")[2].partition(".")
+        block, seen = self.plain.blocks[int(layer)], {}
+        has_post_norms = hasattr(block, "post_feedforward_layernorm")
+        if not head:
+            last = block.post_feedforward_layernorm if has_post_norms else block.mlp
+            return [last.register_forward_hook(lambda _m, _i, output: on_written(output))]
+        attention = next(m for n, m in block.named_children() if n in ATTENTION)
+        projection = next(m for n, m in attention.named_children() if n in PROJECTION)
+
+        def on_projection(_module, inputs, output):
+            heads = inputs[0].chunk(self.n_heads(int(layer)), -1)
+            alone = torch.cat([values * (n == int(head)) for n, values in enumerate(heads)], -1)
+            seen["own"] = projection.forward(alone) - projection.forward(torch.zeros_like(alone))
+            return None if has_post_norms else replaced(output, seen["own"])
+
+        def replaced(output, written):
+            new = on_written(written)
+            return None if new is None else output - written + new
+
+        hooks = [projection.register_forward_hook(on_projection)]
+        if has_post_norms:
+            norm = block.post_attention_layernorm
+            hooks.append(
+                norm.register_forward_hook(lambda _m, i, output: replaced(output, seen["own"] * output / i[0]))
+            )
+        return hooks
+
+    def n_heads(self, layer):
+        config = self.plain.model.config.get_text_config()
+        is_linear = hasattr(self.plain.blocks[layer], "linear_attn")
+        return config.linear_num_value_heads if is_linear else config.num_attention_heads
+
+    def names(self):
+        layers = range(len(self.plain.blocks))
+        return [f"head:{at}.{n}" for at in layers for n in range(self.n_heads(at))] + [f"mlp:{at}" for at in layers]
+
+    def logits(self, tokens, name=None, on_written=None):
+        hooks = self._watch(name, on_written) if name else []
+        logits = self.plain.model(torch.tensor(tokens)).logits[:, -1]
+        for handle in hooks:
+            handle.remove()
+        return logits
+
+    def written(self, tokens, name):
+        seen = []
+        self.logits(tokens, name, seen.append)
+        return seen[0]
 
 
 class PlainKnockouts:

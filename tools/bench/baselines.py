@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoConfig
 
 from mistudio_mcp.capture.units import CaptureView
 from mistudio_mcp.discovery.pairs import RunView
@@ -46,6 +47,8 @@ class Baseline:
 
 
 def load_bridge(record: ModelRecord, device: torch.device) -> TransformerBridge:
+    if AutoConfig.from_pretrained(record.weights_folder).sub_configs:
+        raise SystemExit("The baselines take no multimodal checkpoint: transformer-lens would run `pip install`.")
     bridge = TransformerBridge.boot_transformers(
         record.weights_folder, device=device, dtype=getattr(torch, record.dtype)
     )
@@ -202,7 +205,10 @@ class Usual:
                     change[0, at] = sae.matched_vectors(written, design["null_features"])[variant].to(change)
                     with self.model.hooks(fwd_hooks=[(names[0], lambda x, hook, change=change: x - change)]):
                         drops.append(read(clean) - read(self.model.run_with_cache(tokens, names_filter=names[1:])[1]))
-        result.difference = relative([drop for row in sample for drop in (row["drop"], *row["null_drops"])], drops)
+        ours = [drop for row in sample for drop in (row["drop"], *row["null_drops"])]
+        result.difference = relative(ours, drops)
+        if rounding := [drop for row in sample for drop in row.get("rounding_drops") or []]:
+            result.sample += f"; rounding alone makes {np.abs(rounding).mean() / np.abs(ours).mean():.0e}"
         return result
 
 

@@ -12,19 +12,18 @@ PASSAGE_SECONDS = 40
 
 
 async def search_features(call: Call, arguments: schemas.SearchFeatures) -> schemas.FoundFeatures:
-    passage = None
-    if arguments.text:
-        request = schemas.ReadPassage(
-            capture_run_id=arguments.capture_run_id, text=arguments.text, layer=arguments.layer
+    workspace = call.executor.workspace
+    if not arguments.text:
+        return await run_sync(search.search, workspace, arguments)
+    request = schemas.ReadPassage(**arguments.model_dump(include=set(schemas.ReadPassage.model_fields)))
+    task = await run_sync(registry.submit, call.executor, "search_features", request)
+    task = await wait_for(call, task, PASSAGE_SECONDS)
+    if task.result is None:
+        raise Refusal(
+            task.error
+            or f"The passage is {task.status} as {task.id}. {task.message} Repeat this call for its features."
         )
-        task = await run_sync(registry.submit, call.executor, "search_features", request)
-        task = await wait_for(call, task, PASSAGE_SECONDS)
-        if task.result is None:
-            raise Refusal(
-                task.error or f"The passage is {task.status} as task {task.id}. Repeat this call for its features."
-            )
-        passage = schemas.PassageFeatures.model_validate(task.result)
-    return await run_sync(search.search, call.executor.workspace, arguments, passage)
+    return await run_sync(search.on_passage, workspace, arguments, schemas.PassageFeatures.model_validate(task.result))
 
 
 TOOLS = [

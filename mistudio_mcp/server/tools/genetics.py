@@ -1,4 +1,4 @@
-from mistudio_mcp.assets.behavior_schemas import DefineBehavior, DefinedBehavior
+from mistudio_mcp.behaviors.schemas import DefineBehavior, DefinedBehavior
 from mistudio_mcp.genetics import results, schemas
 from mistudio_mcp.server.tool import EITHER, GENETICS
 from mistudio_mcp.server.waiting import job_tool

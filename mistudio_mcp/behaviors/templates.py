@@ -10,9 +10,10 @@ from itertools import count
 
 import numpy as np
 
-from mistudio_mcp.assets.behavior_schemas import Builtin, Item, Metric
-from mistudio_mcp.assets.behavior_tokens import continuation
 from mistudio_mcp.assets.lexicon import Lexicon
+from mistudio_mcp.behaviors.schemas import Builtin, Item, Metric
+from mistudio_mcp.behaviors.tokens import continuation
+from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.errors import Refusal
 
 ATTEMPTS_PER_EXAMPLE = 30
@@ -40,6 +41,7 @@ def generate(builtin: Builtin, lexicon: Lexicon, n: int, seed: int) -> list[Item
     drafts = BUILTINS[builtin][0](lexicon, np.random.default_rng(seed))
     items: dict[tuple[int, ...], Item] = {}
     for _, item in zip(range(ATTEMPTS_PER_EXAMPLE * max(n, 10)), drafts, strict=False):
+        checkpoint()
         if item and lexicon.unknown_id not in item.prompt:
             items.setdefault(tuple(item.prompt), item)
         if len(items) == n:
@@ -51,7 +53,7 @@ def generate(builtin: Builtin, lexicon: Lexicon, n: int, seed: int) -> list[Item
 
 
 def _single_tokens(lexicon: Lexicon, words: list[str]) -> dict[str, list[int]]:
-    tokenized = ((word, continuation(lexicon, "to", f" {word}")) for word in words)
+    tokenized = ((word, continuation(lexicon.encode, "to", f" {word}")) for word in words)
     return {word: ids for word, ids in tokenized if ids and len(ids) == 1 and ids[0] != lexicon.unknown_id}
 
 
@@ -77,7 +79,9 @@ def _greater_than(lexicon: Lexicon, rng: np.random.Generator) -> Iterator[Item |
     """Every later year of the century is right, and every other one wrong. The counterfactual starts in year 01.
     Years that the tokenizer does not split after the century are left out."""
     endings = {
-        century: {year: ids for year in range(100) if (ids := continuation(lexicon, f"to {century}", f"{year:02d}"))}
+        century: {
+            year: ids for year in range(100) if (ids := continuation(lexicon.encode, f"to {century}", f"{year:02d}"))
+        }
         for century in range(11, 18)
     }
     for number in count():

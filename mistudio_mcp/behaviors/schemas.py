@@ -4,24 +4,55 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.schema import Arguments, Id, Json, Model, Name, Number, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Name, Number, Result, Seed, is_none
 
 MAX_EXAMPLES = 2000
 
 Metric = Literal["logit_diff", "prob_diff", "log_prob"]
 Builtin = Literal["ioi", "greater_than", "induction"]
+Column = Annotated[str, Field(max_length=1000)]
 Text = Annotated[str, Field(max_length=100_000)]
 
 
+class Message(Arguments):
+    role: Literal["system", "user", "assistant"]
+    """Who speaks."""
+    content: Text
+    """What is said."""
+
+
 class Example(Arguments):
-    prompt: Text
+    prompt: Text | None = None
     """The text to continue."""
-    answer: Text
-    """The right continuation."""
+    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    """A chat, in place of `prompt`."""
+    answer: Text | None = None
+    """The right continuation. Default: a chat's last turn."""
     distractor: Text | None = None
     """A wrong one."""
     counterfactual: Text | None = None
-    """A like prompt that does not call for the answer."""
+    """A like prompt, or last user turn, that does not call for the answer."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either `prompt` or `messages`")
+        if self.answer is None and not (self.messages and self.messages[-1].role == "assistant"):
+            raise ValueError("give an `answer`")
+        return self
+
+
+class Columns(Arguments):
+    prompt: Column | None = None
+    """Text or a chat."""
+    answer: Column | None = None
+    """A list holds alternatives."""
+    distractor: Column | None = None
+    """The same."""
+    counterfactual: Column | None = None
+    """Text."""
+    subject: Column | None = None
+    """Fills a {} in the prompt."""
 
 
 class DefineBehavior(Arguments):
@@ -33,6 +64,10 @@ class DefineBehavior(Arguments):
     """Give 20 or more."""
     source: Name | None = None
     """A csv, tsv, json, jsonl or parquet file of examples."""
+    columns: Columns | None = None
+    """Where the file has each, if not under a usual name: a column, a path such as answers.0, or "" for nowhere."""
+    answers_as: Literal["text", "token_ids"] | None = None
+    """Default: text, but ids in columns such as correct_idx."""
     builtin: Builtin | None = None
     """Generated examples."""
     metric: Metric | None = None
@@ -44,12 +79,14 @@ class DefineBehavior(Arguments):
     prepend_bos: bool = True
     """Start each prompt with BOS."""
     spacing: Literal["auto", "as_given"] = "auto"
-    """auto puts a space before an answer that starts a word."""
+    """auto drops stray spaces, and puts one before an answer that starts a word."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.examples, self.source, self.builtin)) != 1:
             raise ValueError("give exactly one of `examples`, `source` and `builtin`")
+        if (self.columns and not self.source) or (self.answers_as and self.builtin):
+            raise ValueError("give `columns` only with `source`, and `answers_as` only with your own examples")
         return self
 
 
@@ -62,8 +99,10 @@ class DefinedBehavior(Result):
     """Examples kept."""
     clean: Number
     """The metric's mean."""
-    clean_interval: tuple[Number, Number]
-    """95%, over examples."""
+    clean_interval: tuple[Number, Number] | None
+    """95%, over examples; null for one example."""
+    noise_floor: Number | None = Field(default=None, exclude_if=is_none)
+    """In half precision: how far rounding alone can move that mean."""
     counterfactual: Number | None
     """Its mean on the counterfactual prompts; null without them."""
     accuracy: Number

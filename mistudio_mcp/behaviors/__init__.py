@@ -1,0 +1,1 @@
+"""Behaviours: prompts with their answers, and whether a model shows them."""

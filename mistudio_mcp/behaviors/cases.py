@@ -1,0 +1,36 @@
+"""An example as text, whether it came inline or from a file."""
+
+from dataclasses import dataclass, replace
+
+from mistudio_mcp.behaviors.schemas import Example, Message
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str | list[Message]
+    answers: list[str]
+    """Alternatives, as are the distractors."""
+    distractors: list[str]
+    counterfactual: str | None = None
+
+    @classmethod
+    def of(cls, example: Example) -> "Case":
+        answers = [] if example.answer is None else [example.answer]
+        distractors = [example.distractor] if example.distractor else []
+        return cls(example.messages or example.prompt or "", answers, distractors, example.counterfactual).answered()
+
+    def answered(self) -> "Case":
+        """A chat without an answer gets its last turn, if that is the assistant's."""
+        if self.answers or isinstance(self.prompt, str) or self.prompt[-1].role != "assistant":
+            return self
+        return replace(self, prompt=self.prompt[:-1], answers=[self.prompt[-1].content])
+
+    @property
+    def counterfactual_prompt(self) -> str | list[Message] | None:
+        if not (self.counterfactual or "").strip():
+            return None
+        if isinstance(self.prompt, str):
+            return self.counterfactual
+        last = max((n for n, turn in enumerate(self.prompt) if turn.role == "user"), default=0)
+        changed = self.prompt[last].model_copy(update={"content": self.counterfactual})
+        return [*self.prompt[:last], changed, *self.prompt[last + 1 :]]

@@ -1,0 +1,79 @@
+"""Storing a new behaviour with what was measured on it."""
+
+from mistudio_mcp.assets.lexicon import Lexicon, lexicon_of
+from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.behaviors.baseline import TOP, Baseline
+from mistudio_mcp.behaviors.drafting import FILE, Draft, draft
+from mistudio_mcp.behaviors.schemas import Behavior, DefineBehavior, DefinedBehavior, Item
+from mistudio_mcp.engine.chat import ChatTemplate
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.intervals import interval_if_several
+from mistudio_mcp.jobs.job import Job
+from mistudio_mcp.schema import Json, call, recorded, rounded
+from mistudio_mcp.store.records import METHODS_REVISION, BehaviorRecord, ModelRecord, new_id
+
+WEAK_ACCURACY = 0.7
+
+
+def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
+    job.progress(0.05, "Loading the model.")
+    model = load_model(job, job.catalog.get(ModelRecord, arguments.model_id))
+    job.progress(0.1, "Reading the examples.")
+    chat = ChatTemplate(model.tokenizer) if model.tokenizer.chat_template else None
+    drafted = draft(job.workspace, arguments, model.prefix(arguments.prepend_bos), chat)
+    behavior = Behavior(metric=drafted.metric, items=list(drafted.items.values()))
+    job.progress(0.2, "Running the examples.")
+    baseline = Baseline(Runner(model), behavior)
+    record = BehaviorRecord(
+        id=new_id("behavior"),
+        arguments=recorded(arguments),
+        name=arguments.name,
+        model_id=arguments.model_id,
+        metric=behavior.metric,
+        n_examples=len(behavior.items),
+        n_tokens=baseline.sweeper.readout.tokens.numel(),
+        shortest_prompt=min(len(item.prompt) for item in behavior.items),
+        clean=rounded(baseline.clean.score.mean()),
+        counterfactual=rounded(baseline.counterfactual.score.mean()) if baseline.counterfactual else None,
+        accuracy=rounded(baseline.accuracy),
+        shown=baseline.shown,
+        methods_revision=METHODS_REVISION,
+    )
+    lexicon = lexicon_of(job.workspace, record.model_id)
+    result = DefinedBehavior(
+        behavior_id=record.id,
+        clean_interval=interval_if_several(baseline.clean.score),
+        noise_floor=baseline.noise_floor,
+        warning=_warning(baseline, drafted),
+        preview=[_preview(lexicon, item) for item in behavior.items[:3]],
+        notes=drafted.notes,
+        next=call("screen_components", behavior_id=record.id) if record.shown else "Change the examples or the model.",
+        **record.model_dump(),
+    )
+    (job.staging(record.id) / FILE).write_text(behavior.model_dump_json(), encoding="utf-8")
+    job.keep(record)
+    return result
+
+
+def _warning(baseline: Baseline, drafted: Draft) -> str | None:
+    as_ids = ' If the answers are token ids and not numbers, pass answers_as="token_ids".'
+    if why := baseline.why_not_shown:
+        finding = "It is open whether the model shows" if baseline.why_undecided else "The model does not show"
+        return f"{finding} this behaviour: {why}.{as_ids * drafted.answers_could_be_ids}"
+    if drafted.answers_could_be_ids and 2 * baseline.n_in_top <= len(drafted.items):
+        return f"The metric is above chance, but most answers are not among the model's top {TOP}.{as_ids}"
+    if baseline.accuracy < WEAK_ACCURACY:
+        return f"The metric is above chance, but the model gives the answer in {baseline.accuracy:.0%} of the examples."
+    return None
+
+
+def _preview(lexicon: Lexicon, item: Item) -> Json:
+    def spelled(tokens: list[int]) -> list[str]:
+        return [lexicon.vocabulary[token][:30] for token in tokens]
+
+    return {
+        "prompt": "".join(spelled(item.prompt))[-300:],
+        "answer": spelled(item.answers[0]),
+        "distractor": spelled(item.distractors[0]) if item.distractors else None,
+        "counterfactual": "".join(spelled(item.counterfactual))[-300:] if item.counterfactual else None,
+    }

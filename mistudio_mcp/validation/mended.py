@@ -1,0 +1,34 @@
+"""Fixes that have changed what a stored manifest measured. No old arithmetic is kept to reproduce it."""
+
+from typing import TYPE_CHECKING
+
+from mistudio_mcp.schema import Json
+
+if TYPE_CHECKING:
+    from mistudio_mcp.engine.model import LanguageModel
+
+
+def fixes_since(payload: Json, model: "LanguageModel") -> list[str]:
+    """Those that bear on this manifest."""
+    if payload["provenance"].get("methods_revision", 1) >= 2:
+        return []
+    examples, knocks_out = payload.get("examples", []), "knockouts" in payload
+    holds_heads = any(edge["design"]["mediating_heads"] for edge in payload.get("edges", []))
+    lengths = {len(tokens) for item in examples for tokens in (item["prompt"], item["counterfactual"]) if tokens}
+    applies = {
+        "Heads and MLPs were read before the norm that follows them. They are now read as they reach the stream.": (
+            (knocks_out or holds_heads) and any(block.has_post_norm for block in model.anatomy)
+        ),
+        "The heads of linear attention were left out. They are now components.": (
+            knocks_out and any(block.has_linear_attention for block in model.anatomy)
+        ),
+        "Prompts and counterfactuals of different lengths were lined up at their end alone. Their common start now "
+        "stays in place.": len(lengths) > 1,
+        "In half precision, the output and large attention scores were rounded. They are now computed in float32, "
+        "and an effect within the noise is not resolved.": model.is_half_precision,
+        "Without counterfactuals, criteria were judged also where the answers were only likelier than a uniform "
+        "guess, or where the ablation could remove nothing. Those are now not testable.": (
+            knocks_out and bool(payload["design"]["statuses"]) and not examples[0]["counterfactual"]
+        ),
+    }
+    return [fix for fix, bears in applies.items() if bears]
