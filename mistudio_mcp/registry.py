@@ -26,15 +26,15 @@ class JobKind:
 
 
 JOBS = {
-    "register_model": JobKind("assets.models:admit", "assets.models:register"),
-    "register_sae": JobKind("assets.saes:admit", "assets.sae_import:register"),
-    "register_dataset": JobKind("assets.datasets:admit", "assets.datasets:register"),
-    "train_sae": JobKind("assets.training:admit", "assets.trainer:train"),
+    "register_model": JobKind("assets.models.registration:admit", "assets.models.registration:register"),
+    "register_sae": JobKind("assets.dictionaries.registered:admit", "assets.dictionaries.importing:register"),
+    "register_dataset": JobKind("assets.corpora.datasets:admit", "assets.corpora.datasets:register"),
+    "train_sae": JobKind("assets.dictionaries.training:admit", "assets.dictionaries.trainer:train"),
     "start_circuit_capture": JobKind("capture.request:admit", "capture.run:capture"),
-    "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.run:discover"),
+    "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.mining.run:discover"),
     "run_attribution_pass": JobKind("discovery.request:admit_attribution", "discovery.attribution:attribute"),
     "validate_circuit_edges": JobKind("validation.request:admit", "validation.edges:validate"),
-    "search_features": JobKind("capture.search:admit_passage", "capture.passage:read_passage"),
+    "search_features": JobKind("features.search:admit_passage", "features.passage:read_passage"),
     "run_circuit_faithfulness": JobKind(
         "validation.faithfulness_request:admit", "validation.faithfulness:run_faithfulness"
     ),

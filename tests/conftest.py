@@ -8,6 +8,7 @@ os.environ["TQDM_DISABLE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # The models are tiny, and the tests run in two processes.
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support.agent")
@@ -68,3 +69,17 @@ def mined(tmp_path, files, data, mined_home):
     with in_process(tmp_path / "home", data, files.root) as client:
         vars(client).update(ids, sae_ids=[layer["sae_id"] for layer in ids["request"]["layers"]])
         yield client
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Gives the folder of a repository in an offline hub cache."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def repository(name):
+        root = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True)
+        (root / "refs" / "main").write_text(planted.COMMIT)
+        return root / "snapshots" / planted.COMMIT
+
+    return repository

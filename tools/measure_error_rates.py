@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mistudio_mcp.capture.units import CaptureView
-from mistudio_mcp.discovery.counting import Firings
-from mistudio_mcp.discovery.mining import Options, Partition, mine
+from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.discovery.mining.counting import Firings
+from mistudio_mcp.discovery.mining.partitions import load_partition
+from mistudio_mcp.discovery.mining.significance import MiningOptions, Partition, mine
 from mistudio_mcp.discovery.pairs import RunView
-from mistudio_mcp.discovery.partitions import load_partition
 from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.scope import Numbering, Scope
 from mistudio_mcp.engine.model import LanguageModel
@@ -39,7 +39,7 @@ def seeds_with_findings(capture: CaptureView, n_seeds: int, positions: str, side
         offsets = np.random.default_rng(seed).integers(lengths)[text.window_of]
         order = starts + (np.arange(text.n_tokens) - starts + offsets) % lengths[text.window_of]
         shifted = Partition(text, layers | {moved: Firings(layers[moved].by_token[order])}, real.links)
-        found += len(mine(shifted, Options(null_shuffles=2)).survivors["up"]) > 0
+        found += len(mine(shifted, MiningOptions(null_shuffles=2)).survivors["up"]) > 0
     return found
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from mistudio_mcp.engine.devices import resolve_device
 from mistudio_mcp.engine.instructed import InstructionModel
-from mistudio_mcp.steering.judge import Case, Hearing, Unreliable
+from mistudio_mcp.steering.judge import Answer, Hearing, Unreliable
 from mistudio_mcp.steering.local_judge import LocalJudge
 from tools.judge_cases import MEASURED, cases
 
@@ -25,7 +25,7 @@ for name in sys.argv[1:]:
     missed = [
         (kind, label)
         for kind, f, output, label in labelled
-        if judge.is_correct(Case(f.question, f.answer, output)) != label
+        if judge.is_correct(Answer(f.question, f.answer, output)) != label
     ]
     seconds, rejected, examination = (
         (time.perf_counter() - started) / len(labelled),

@@ -15,7 +15,7 @@ import psutil
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.agent import Agent, connected, over_stdio
-from tests.test_transports import http_server
+from tests.support.servers import http_server
 
 CLIENTS, JOBS, PAUSE_SECONDS, SLOW_SECONDS = 20, 200, 2.0, 0.4
 

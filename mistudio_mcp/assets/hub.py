@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.graph.evidence import describe_failure
 
 PROBE_SECONDS = 5
 

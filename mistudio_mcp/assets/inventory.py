@@ -3,8 +3,8 @@
 import json
 import shutil
 
-from mistudio_mcp.assets.published import published_saes
-from mistudio_mcp.assets.saes import why_outdated
+from mistudio_mcp.assets.dictionaries.published import published_saes
+from mistudio_mcp.assets.dictionaries.registered import why_outdated
 from mistudio_mcp.assets.schemas import Assets, DeleteAsset, Deleted, ListAssets
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from mistudio_mcp import __version__
-from mistudio_mcp.assets.models import load_model
-from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.assets.dictionaries.registered import load_sae
+from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, Model, Number, abridged, call, recorded

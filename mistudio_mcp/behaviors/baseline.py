@@ -15,7 +15,7 @@ from mistudio_mcp.engine.readout import Metric, Question
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sites import Patch
 from mistudio_mcp.engine.sweeps import EMBEDDING, Outcome, Sweeper
-from mistudio_mcp.evidence import UNRESOLVED
+from mistudio_mcp.graph.evidence import UNRESOLVED
 from mistudio_mcp.intervals import mean_interval, noise_floor
 from mistudio_mcp.store.events import Array
 

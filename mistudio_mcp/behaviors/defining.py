@@ -1,7 +1,7 @@
 """Storing a new behaviour with what was measured on it."""
 
-from mistudio_mcp.assets.lexicon import Lexicon, lexicon_of
-from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
+from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.behaviors.baseline import TOP, Baseline
 from mistudio_mcp.behaviors.drafting import FILE, Draft, draft
 from mistudio_mcp.behaviors.schemas import Behavior, DefineBehavior, DefinedBehavior, Item

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mistudio_mcp.assets.lexicon import Lexicon, lexicon_of
+from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
 from mistudio_mcp.behaviors.cases import Case
 from mistudio_mcp.behaviors.files import ExampleFile, read_examples
 from mistudio_mcp.behaviors.schemas import MAX_EXAMPLES, Behavior, DefineBehavior, Item, Metric

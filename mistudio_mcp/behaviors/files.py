@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import pyarrow.parquet as pq
 
-from mistudio_mcp.assets.corpus import as_text
+from mistudio_mcp.assets.corpora.reader import as_text
 from mistudio_mcp.assets.tables import decode, folded, format_of, is_chat, json_rows, read_table, reading
 from mistudio_mcp.behaviors import columns
 from mistudio_mcp.behaviors.cases import Case

@@ -10,7 +10,7 @@ from itertools import count
 
 import numpy as np
 
-from mistudio_mcp.assets.lexicon import Lexicon
+from mistudio_mcp.assets.models.lexicon import Lexicon
 from mistudio_mcp.behaviors.schemas import Builtin, Item, Metric
 from mistudio_mcp.behaviors.tokens import continuation
 from mistudio_mcp.cancellation import checkpoint

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from mistudio_mcp.assets.lexicon import Lexicon
+from mistudio_mcp.assets.models.lexicon import Lexicon
 from mistudio_mcp.behaviors.cases import Case
 from mistudio_mcp.behaviors.schemas import Item, Message
 from mistudio_mcp.errors import Refusal

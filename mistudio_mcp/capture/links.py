@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mistudio_mcp.assets.lexicon import lexicon_of
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.assets.models.lexicon import lexicon_of
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import call
 from mistudio_mcp.store.events import Array

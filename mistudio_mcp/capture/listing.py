@@ -1,8 +1,8 @@
 """Listing captures, and telling whether one can be used."""
 
-from mistudio_mcp.assets.saes import why_outdated
+from mistudio_mcp.assets.dictionaries.registered import why_outdated
 from mistudio_mcp.capture.schemas import Captures, CaptureSummary, LayerSummary
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Paging, call

@@ -16,7 +16,7 @@ MAX_TOKENS = 200_000_000
 
 
 @dataclass(frozen=True)
-class Plan:
+class WindowPlan:
     windows: Windows
     n_tokens: int
     n_tokens_cut: int
@@ -33,7 +33,7 @@ def plan_windows(
     window_tokens: int,
     windows_per_document: int,
     seed: int,
-) -> Plan:
+) -> WindowPlan:
     """Documents that begin with the same window are one for the split, so none is on both sides."""
     body = window_tokens - len(prefix)
     first_seen: dict[bytes, int] = {}
@@ -69,7 +69,7 @@ def plan_windows(
         "n_discovery": len(np.unique(windows.document[~windows.heldout])),
         "n_heldout": len(np.unique(windows.document[windows.heldout])),
     }
-    return Plan(windows, n_tokens, n_cut, split)
+    return WindowPlan(windows, n_tokens, n_cut, split)
 
 
 def shards(windows: Windows) -> list[range]:

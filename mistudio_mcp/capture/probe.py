@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mistudio_mcp.assets.published import same_model_name
+from mistudio_mcp.assets.dictionaries.published import same_model_name
 from mistudio_mcp.capture.feature_table import STRONGEST_EVENTS
 from mistudio_mcp.capture.plan import shards
 from mistudio_mcp.capture.quality import with_quality
@@ -30,7 +30,7 @@ BYTES_PER_FEATURE = 40
 
 
 @dataclass(frozen=True)
-class Probe:
+class Pilot:
     layers: list[CapturedLayer]
     """With the quality measured on the probe, and the events projected to the whole capture."""
     estimate: Estimate
@@ -42,7 +42,7 @@ def run_probe(
     saes: Mapping[int, SaeAdapter],
     windows: Windows,
     progress: Callable[[float], None],
-) -> Probe:
+) -> Pilot:
     order = np.random.default_rng([request.arguments.seed, 2]).permutation(len(windows))
     enough = int(np.searchsorted(np.cumsum(np.diff(windows.starts)[order]), PROBE_TOKENS)) + 1
     chosen = sorted(order[: max(enough, MIN_PROBE_WINDOWS)].tolist())
@@ -90,7 +90,7 @@ def run_probe(
         bytes=round(size * growth + 2 * len(windows.token_ids) + fixed),
         seconds=seconds * (growth + 2),
     )
-    return Probe(layers, estimate)
+    return Pilot(layers, estimate)
 
 
 def _ordinary_residuals(runner: Runner, sequences: list[np.ndarray], layers: list[int]) -> dict[int, Tensor]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mistudio_mcp.assets.saes import why_outdated
-from mistudio_mcp.assets.sites import require_layer
+from mistudio_mcp.assets.dictionaries.hooks import require_layer
+from mistudio_mcp.assets.dictionaries.registered import why_outdated
 from mistudio_mcp.capture.schemas import AttentionCapture, StartCapture
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission

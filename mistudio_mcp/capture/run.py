@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mistudio_mcp.assets.datasets import read_documents
-from mistudio_mcp.assets.lexicon import lexicon_of
-from mistudio_mcp.assets.models import load_model
-from mistudio_mcp.assets.saes import load_sae
+from mistudio_mcp.assets.corpora.datasets import read_documents
+from mistudio_mcp.assets.dictionaries.registered import load_sae
+from mistudio_mcp.assets.models.lexicon import lexicon_of
+from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.capture.feature_table import summarize_features
 from mistudio_mcp.capture.listing import layer_summaries
-from mistudio_mcp.capture.plan import Plan, plan_windows, sample_documents, shards
-from mistudio_mcp.capture.probe import Probe, run_probe
+from mistudio_mcp.capture.plan import WindowPlan, plan_windows, sample_documents, shards
+from mistudio_mcp.capture.probe import Pilot, run_probe
 from mistudio_mcp.capture.quality import add_sums, with_quality
 from mistudio_mcp.capture.recorder import Recorder
 from mistudio_mcp.capture.request import CaptureRequest, resolve
@@ -57,7 +57,7 @@ def capture(job: Job, arguments: StartCapture) -> CaptureResult:
     return _result(request, record, estimate=None)
 
 
-def _plan(job: Job, request: CaptureRequest, model: LanguageModel) -> Plan:
+def _plan(job: Job, request: CaptureRequest, model: LanguageModel) -> WindowPlan:
     arguments = request.arguments
     chosen = sample_documents(request.dataset.n_documents, arguments.sample_cap, arguments.seed)
 
@@ -74,7 +74,7 @@ def _plan(job: Job, request: CaptureRequest, model: LanguageModel) -> Plan:
     return plan_windows(documents, prefix, request.window_tokens, arguments.windows_per_document, arguments.seed)
 
 
-def _new_record(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> CaptureRecord:
+def _new_record(job: Job, request: CaptureRequest, plan: WindowPlan, probe: Pilot) -> CaptureRecord:
     return CaptureRecord(
         id=new_id("capture"),
         arguments=recorded(request.arguments),
@@ -98,7 +98,7 @@ def _new_record(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> 
     )
 
 
-def _claim(job: Job, request: CaptureRequest, plan: Plan, probe: Probe) -> CaptureRecord:
+def _claim(job: Job, request: CaptureRequest, plan: WindowPlan, probe: Pilot) -> CaptureRecord:
     """The record to fill: that of an earlier call with the same plan, with its thresholds, or a new one."""
     with job.catalog.transaction():
         earlier = job.catalog.find(CaptureRecord, plan_key=request.plan_key)

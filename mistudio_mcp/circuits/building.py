@@ -2,16 +2,16 @@
 
 import math
 
-from mistudio_mcp.assets.interchange import MAX_FEATURES
-from mistudio_mcp.capture.units import Unit
+from mistudio_mcp.capture.view import Unit
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.definition import MAX_EDGES, MAX_SAES
+from mistudio_mcp.circuits.formats.mistudio import MAX_EDGES, MAX_SAES
 from mistudio_mcp.circuits.lifecycle import draft_circuit
 from mistudio_mcp.circuits.schemas import BuildCircuit, CircuitResult, CreateCircuit
 from mistudio_mcp.circuits.views import show
 from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import Rung
+from mistudio_mcp.features.interchange import MAX_FEATURES
+from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.records import DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.capture.listing import readable_capture
-from mistudio_mcp.capture.units import CaptureView, Unit
-from mistudio_mcp.circuits.definition import (
+from mistudio_mcp.capture.view import CaptureView, Unit
+from mistudio_mcp.circuits.formats.mistudio import (
     Attribution,
     Calibration,
     CircuitDefinition,
@@ -18,10 +17,11 @@ from mistudio_mcp.circuits.definition import (
 from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.schemas import EdgeType
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import Attempt, Rung, Standing, rung_language
+from mistudio_mcp.graph.evidence import Attempt, Rung, Standing, rung_language
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import edge_identity, standings
 from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 

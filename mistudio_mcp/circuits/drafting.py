@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from mistudio_mcp.assets.interchange import SaeRef, parse
-from mistudio_mcp.assets.labels import labels_of
-from mistudio_mcp.capture.features import capture_of_sae
-from mistudio_mcp.capture.profiles import complete_member
-from mistudio_mcp.capture.units import SHOWN_TOKENS
-from mistudio_mcp.circuits.definition import CircuitDefinition, Member
+from mistudio_mcp.capture.view import SHOWN_TOKENS
+from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, Member
 from mistudio_mcp.circuits.schemas import EdgeInput, MemberInput, SaeInput
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features.clusters import complete_member
+from mistudio_mcp.features.interchange import SaeRef, parse
+from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.catalog import Catalog
+from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import ClusterRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 

@@ -1,12 +1,12 @@
 """Editing a circuit, and retiring just the results that the edit outdates."""
 
-from mistudio_mcp.assets.interchange import ModelRef, SaeRef, parse
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.definition import CircuitDefinition, CircuitEdge
 from mistudio_mcp.circuits.drafting import MemberDrafter, draft_edge, draft_saes, one_model
+from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, CircuitEdge
 from mistudio_mcp.circuits.schemas import BudgetInput, CircuitResult, SaeInput, UpdateCircuit
 from mistudio_mcp.circuits.views import show
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features.interchange import ModelRef, SaeRef, parse
 from mistudio_mcp.store.records import CircuitRecord, ModelRecord, SaeRecord, now
 from mistudio_mcp.store.workspace import Workspace
 

@@ -1,12 +1,12 @@
 """Creating, promoting and deleting circuits."""
 
-from mistudio_mcp.assets.interchange import ModelRef, parse
 from mistudio_mcp.assets.schemas import Deleted
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.definition import CircuitDefinition
 from mistudio_mcp.circuits.drafting import MemberDrafter, draft_edge, draft_saes, one_model
+from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition
 from mistudio_mcp.circuits.schemas import CircuitId, CircuitResult, CreateCircuit, PromoteCircuit
 from mistudio_mcp.circuits.views import show
+from mistudio_mcp.features.interchange import ModelRef, parse
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.records import CircuitRecord, DiscoveryRecord, ModelRecord, new_id, now

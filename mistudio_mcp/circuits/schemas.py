@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mistudio_mcp.assets.interchange import MAX_FEATURES, Narrative, Title
-from mistudio_mcp.capture.units import UnitRef
-from mistudio_mcp.circuits.definition import MAX_EDGES, MAX_SAES, ClaimedRung
+from mistudio_mcp.capture.view import UnitRef
+from mistudio_mcp.circuits.formats.mistudio import MAX_EDGES, MAX_SAES, ClaimedRung
 from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType
+from mistudio_mcp.features.interchange import MAX_FEATURES, Narrative, Title
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result
 
 Granularity = Literal["feature", "cluster"]

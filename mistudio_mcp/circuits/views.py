@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from pydantic_core import to_json
 
-from mistudio_mcp.assets.interchange import ProfileMember
-from mistudio_mcp.capture.units import SHOWN_TOKENS, Unit
+from mistudio_mcp.capture.view import SHOWN_TOKENS, Unit
 from mistudio_mcp.circuits.circuit import Circuit, Link
-from mistudio_mcp.circuits.definition import Member
+from mistudio_mcp.circuits.formats.mistudio import Member
 from mistudio_mcp.circuits.schemas import CircuitResult, Circuits, CircuitSummary, GetCircuit, ListCircuits, SaeInput
-from mistudio_mcp.evidence import language_warning
+from mistudio_mcp.features.interchange import ProfileMember
+from mistudio_mcp.graph.evidence import language_warning
 from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.records import CircuitRecord
 from mistudio_mcp.store.workspace import Workspace

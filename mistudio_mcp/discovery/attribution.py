@@ -22,16 +22,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mistudio_mcp.assets.models import load_model
-from mistudio_mcp.assets.saes import load_sae
-from mistudio_mcp.discovery.controls import rank_test
+from mistudio_mcp.assets.dictionaries.registered import load_sae
+from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.discovery.request import top_pairs, usable_run
 from mistudio_mcp.discovery.sampling import EdgeSampler, Prompt, own_stream
 from mistudio_mcp.discovery.schemas import AttributionResult, RunAttribution
 from mistudio_mcp.engine.runner import GradientRequest, Runner
 from mistudio_mcp.engine.sae import SaeAdapter
-from mistudio_mcp.evidence import ALPHA, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR, Attempt, Rung
+from mistudio_mcp.experiments.controls import rank_test
+from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR, Attempt, Rung
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import call
 from mistudio_mcp.store.attempts import record_attempt

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mistudio_mcp.capture.links import Head, head_of
-from mistudio_mcp.capture.units import CaptureView, Unit
+from mistudio_mcp.capture.view import CaptureView, Unit
 from mistudio_mcp.discovery.schemas import (
     AttributionView,
     Candidate,
@@ -24,7 +24,7 @@ from mistudio_mcp.discovery.schemas import (
 )
 from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import Rung, Standing
+from mistudio_mcp.graph.evidence import Rung, Standing
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import edge_identity, standings
 from mistudio_mcp.store.events import Array

@@ -2,7 +2,7 @@
 
 from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.results import next_step
 from mistudio_mcp.discovery.schemas import EdgeType, Ordering, RunAttribution, RunDiscovery

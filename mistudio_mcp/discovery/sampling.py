@@ -8,11 +8,11 @@ import numpy as np
 
 from mistudio_mcp.capture.firings import load_firings, usable_tokens
 from mistudio_mcp.capture.links import Head, Links, head_of, load_links
-from mistudio_mcp.capture.units import CaptureView, Unit
-from mistudio_mcp.discovery.controls import draw_matched, non_partners
-from mistudio_mcp.discovery.counting import Array, Firings
-from mistudio_mcp.discovery.mediation import NAMED_HEADS, NAMED_SHARE
+from mistudio_mcp.capture.view import CaptureView, Unit
+from mistudio_mcp.discovery.mining.counting import Array, Firings
+from mistudio_mcp.discovery.mining.mediation import NAMED_HEADS, NAMED_SHARE
 from mistudio_mcp.discovery.pairs import Edge
+from mistudio_mcp.experiments.controls import draw_matched, non_partners
 from mistudio_mcp.store.files import digest
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.capture.units import UnitRef, UnitView
+from mistudio_mcp.capture.view import UnitRef, UnitView
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 EdgeType = Literal["computed", "persistence", "attention_mediated"]

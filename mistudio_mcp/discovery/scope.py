@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mistudio_mcp.capture.units import CaptureView, Unit
+from mistudio_mcp.capture.view import CaptureView, Unit
 from mistudio_mcp.discovery.schemas import RunDiscovery
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.store.events import Array

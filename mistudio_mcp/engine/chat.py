@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.graph.evidence import describe_failure
 
 _QUOTE, _PLACE = "\ue000", "\ue001"
 _TODAY = date(2025, 1, 1)

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.activations import NewGELUActivation
 
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import describe_failure
+from mistudio_mcp.graph.evidence import describe_failure
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 

@@ -18,7 +18,7 @@ from mistudio_mcp.genetics import interactions
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, ROUNDING, Lab, without
 from mistudio_mcp.genetics.request import EXACT_SHAPLEY
-from mistudio_mcp.genetics.results import Epistasis, Hub, Module, Pair
+from mistudio_mcp.genetics.results import Epistasis, Hub, Interaction, Module
 from mistudio_mcp.intervals import mean_interval
 from mistudio_mcp.store.events import Array
 
@@ -57,7 +57,7 @@ def measure_epistasis(lab: Lab, members: Sequence[Component]) -> Epistasis:
     rng = np.random.default_rng([lab.seed, 6])
     p_values, n_flips = interactions.sign_flip_test(indices, interactions.flips_for(len(all_pairs)), rng)
     pairs = [
-        Pair(
+        Interaction(
             a=members[pair[0]].name,
             b=members[pair[1]].name,
             epsilon=matrix[pair],

@@ -13,16 +13,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from mistudio_mcp.engine.sites import Patch
-from mistudio_mcp.evidence import ALPHA
 from mistudio_mcp.genetics import regression
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.exposure import Exposure
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab, without
-from mistudio_mcp.genetics.regression import Sample
+from mistudio_mcp.genetics.regression import Observations
 from mistudio_mcp.genetics.request import require_upstream
 from mistudio_mcp.genetics.results import Instrument, InstrumentValidity, SideTest
 from mistudio_mcp.genetics.schemas import Options
 from mistudio_mcp.genetics.screen import heads_and_mlps, rank_parts
+from mistudio_mcp.graph.evidence import ALPHA
 from mistudio_mcp.intervals import bootstrap_interval, mean_interval
 from mistudio_mcp.store.events import Array
 
@@ -116,7 +116,7 @@ def _add_bypass(
     return any(abs(effect.mean()) >= floor and np.prod(mean_interval(effect)) > 0 for effect in total)
 
 
-def _randomized(lab: Lab, exposure: Exposure, instruments: Sequence[Component], used: list[int]) -> Sample:
+def _randomized(lab: Lab, exposure: Exposure, instruments: Sequence[Component], used: list[int]) -> Observations:
     """Changes from each example's own clean values. Doses are added, so that one instrument does not block another."""
     doses = np.random.default_rng([lab.seed, 9]).random((lab.n, DOSES, len(instruments)))
     exposures, outcomes = [], []
@@ -133,16 +133,16 @@ def _randomized(lab: Lab, exposure: Exposure, instruments: Sequence[Component], 
         lab.progress(draw / DOSES)
     changes, clean = np.array(exposures) - exposure.clean, np.abs(exposure.clean).mean()
     changes *= np.abs(changes).max() > regression.ROUNDING * clean
-    return Sample(doses[used], changes.T[used], np.array(outcomes).T[used])
+    return Observations(doses[used], changes.T[used], np.array(outcomes).T[used])
 
 
-def _observed(lab: Lab, exposure: Exposure, instruments: Sequence[Component], used: list[int]) -> Sample:
+def _observed(lab: Lab, exposure: Exposure, instruments: Sequence[Component], used: list[int]) -> Observations:
     scores = np.array([Exposure(lab, instrument.parts).clean for instrument in instruments]).T
-    return Sample(scores[used, None], exposure.clean[used, None], lab.clean[used, None])
+    return Observations(scores[used, None], exposure.clean[used, None], lab.clean[used, None])
 
 
 def _add_slopes(
-    result: InstrumentValidity, lab: Lab, relevant: Sample | None, exposure: Exposure, used: list[int]
+    result: InstrumentValidity, lab: Lab, relevant: Observations | None, exposure: Exposure, used: list[int]
 ) -> None:
     clean = exposure.clean[used]
     if ols := regression.ols_slope(clean, lab.clean[used]) if regression.varies(clean) else None:

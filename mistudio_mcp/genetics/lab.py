@@ -15,8 +15,8 @@ from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import OUTLIER_FACTOR, SaeAdapter
 from mistudio_mcp.engine.sites import Features, Head, Patch, Site, Whole
 from mistudio_mcp.engine.sweeps import Outcome, Sweeper, Variant
+from mistudio_mcp.experiments.donors import Donors, Rows
 from mistudio_mcp.genetics.components import Part
-from mistudio_mcp.genetics.donors import Donors, Layout
 from mistudio_mcp.genetics.schemas import Ablation
 from mistudio_mcp.store.events import Array
 
@@ -60,7 +60,7 @@ class Lab:
         self.baseline = Baseline(self.runner, self.behavior)
         self.sweeper = self.baseline.sweeper
         self._donor_sweeper = self.baseline.counterfactual_sweeper or self.sweeper
-        self.layout, self._donor_layout = (Layout(s) for s in (self.sweeper, self._donor_sweeper))
+        self.layout, self._donor_layout = (Rows(s) for s in (self.sweeper, self._donor_sweeper))
         self._donors = Donors(self.behavior, self.layout, self._donor_layout, self.seed)
         self._clean: dict[Site, Tensor] = {}
         self._donor: dict[Site, Tensor] = {}

@@ -1,8 +1,8 @@
 """Why nothing that is measured on a behaviour would mean anything."""
 
-from mistudio_mcp.evidence import UNRESOLVED
 from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, Lab
 from mistudio_mcp.genetics.schemas import Ablation
+from mistudio_mcp.graph.evidence import UNRESOLVED
 
 LEAST_EXAMPLES = 8
 OR_ZERO = ', or use ablation="zero"'

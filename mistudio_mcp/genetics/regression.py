@@ -21,7 +21,7 @@ ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
-class Sample:
+class Observations:
     """Observations, [examples, observations an example], and the instruments along a third axis."""
 
     instruments: Array
@@ -62,7 +62,7 @@ def varies(values: Array) -> bool:
     return bool(values.std() > ROUNDING * np.abs(values).mean())
 
 
-def first_stage_f(sample: Sample) -> float:
+def first_stage_f(sample: Observations) -> float:
     z, x, _ = sample.columns
     if not varies(x[:, 1]) or np.linalg.matrix_rank(z / np.abs(z).max(0).clip(1e-30), 1e-5) < z.shape[1]:
         return 0.0
@@ -73,7 +73,7 @@ def first_stage_f(sample: Sample) -> float:
     return min(LARGEST_F, float(fit.f_test(np.eye(z.shape[1])[1:]).fvalue))
 
 
-def iv_slope(sample: Sample) -> Slope:
+def iv_slope(sample: Observations) -> Slope:
     z, x, y = sample.columns
     fit = IV2SLS(y, x, z).fit()
     weights = np.linalg.pinv(z @ np.linalg.lstsq(z, x)[0])[1]
@@ -88,7 +88,7 @@ def ols_slope(exposure: Array, outcome: Array) -> Slope:
     return Slope(float(fit.params[1]), inverse[1] * fit.resid / np.sqrt(1 - leverage))
 
 
-def hansen_j(sample: Sample) -> tuple[float, float]:
+def hansen_j(sample: Observations) -> tuple[float, float]:
     """Two-step GMM (Hansen, 1982), and its chi-squared p-value. statsmodels' own cannot cluster."""
     z, x, y = sample.columns
     residuals = y - x @ IV2SLS(y, x, z).fit().params
@@ -101,7 +101,7 @@ def hansen_j(sample: Sample) -> tuple[float, float]:
     return statistic, float(stats.chi2.sf(statistic, z.shape[1] - x.shape[1]))
 
 
-def residual_association(sample: Sample, rng: np.random.Generator) -> tuple[float, float]:
+def residual_association(sample: Observations, rng: np.random.Generator) -> tuple[float, float]:
     """The partial correlation of one instrument with the outcome given the exposure, and its permutation p-value."""
     z, x, y = sample.columns
     left, right = (OLS(values, x).fit().resid for values in (z[:, 1], y))

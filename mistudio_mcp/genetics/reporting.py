@@ -6,10 +6,9 @@ from dataclasses import asdict
 
 from pydantic_core import to_json
 
-from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.assets.provenance import describe_assets, keep_manifest
-from mistudio_mcp.capture.features import capture_of_sae
-from mistudio_mcp.capture.units import Unit
+from mistudio_mcp.capture.view import Unit
+from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.genetics.components import Part
 from mistudio_mcp.genetics.lab import Lab
 from mistudio_mcp.genetics.pictures import draw
@@ -18,6 +17,7 @@ from mistudio_mcp.genetics.results import Finding
 from mistudio_mcp.genetics.schemas import Criterion, OnBehavior
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, leading, rounded
+from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import ManifestRecord, new_id
 
 REPLY_CHARACTERS = 15_000

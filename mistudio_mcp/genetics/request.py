@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mistudio_mcp.assets.labels import labels_of
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.genetics.components import Component, Kind, Part, parse_part, parts_of
@@ -12,6 +11,7 @@ from mistudio_mcp.genetics.schemas import CODES, Components, Criterion, Measure,
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.catalog import Catalog
+from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 

@@ -27,7 +27,7 @@ WHOLE = "circuit"
 
 
 @dataclass(frozen=True)
-class Experiment:
+class Reversal:
     component: str
     design: Literal["bypass", "counterfactual"]
     clean: Outcome
@@ -78,7 +78,7 @@ def measure_rescue(lab: Lab, members: Sequence[Component]) -> Rescue:
     )
 
 
-def deciding_rescues(lab: Lab, members: Sequence[Component]) -> list[Experiment]:
+def deciding_rescues(lab: Lab, members: Sequence[Component]) -> list[Reversal]:
     """The weakest first."""
     whole = Component(WHOLE, tuple(parts_of(members)))
     return sorted(_bypasses(lab, members) or _counterfactual(lab, members, [whole]), key=lambda e: e.recovery)
@@ -88,7 +88,7 @@ def _is_major(lab: Lab, effect: Array) -> bool:
     return bool(effect.mean() >= MAJOR * lab.size and mean_interval(effect)[0] > 0)
 
 
-def _bypasses(lab: Lab, members: Sequence[Component]) -> list[Experiment]:
+def _bypasses(lab: Lab, members: Sequence[Component]) -> list[Reversal]:
     everything, plans = parts_of(members), []
     for member, effect in zip(members, lab.effects([without(member.parts) for member in members]), strict=True):
 
@@ -100,21 +100,19 @@ def _bypasses(lab: Lab, members: Sequence[Component]) -> list[Experiment]:
             plans.append((member, downstream, list(filter(follows, _stand_ins(lab, downstream, everything)))))
     outcomes = iter(lab.run([without(m.parts, restored) for m, *sets in plans for restored in ([], *sets)]))
     return [
-        Experiment(member.name, "bypass", lab.baseline.clean, corrupt, rescued, control if stand_ins else None)
+        Reversal(member.name, "bypass", lab.baseline.clean, corrupt, rescued, control if stand_ins else None)
         for (member, _, stand_ins), corrupt, rescued, control in zip(plans, outcomes, outcomes, outcomes, strict=True)
     ]
 
 
-def _counterfactual(lab: Lab, members: Sequence[Component], restored: Sequence[Component]) -> list[Experiment]:
+def _counterfactual(lab: Lab, members: Sequence[Component], restored: Sequence[Component]) -> list[Reversal]:
     corrupt = lab.baseline.counterfactual
     if corrupt is None or not _is_major(lab, lab.clean - corrupt.score):
         return []
     plans = [(component, _stand_ins(lab, component.parts, parts_of(members))) for component in restored]
     outcomes = iter(lab.run_counterfactual([parts for c, stand_ins in plans for parts in (c.parts, stand_ins)]))
     return [
-        Experiment(
-            component.name, "counterfactual", lab.baseline.clean, corrupt, rescued, control if stand_ins else None
-        )
+        Reversal(component.name, "counterfactual", lab.baseline.clean, corrupt, rescued, control if stand_ins else None)
         for (component, stand_ins), rescued, control in zip(plans, outcomes, outcomes, strict=True)
     ]
 
@@ -146,7 +144,7 @@ def _masses(lab: Lab, sae_id: str, layer: int) -> Array:
     return torch.stack([lab.saes[sae_id].activations(part).sum(0) for part in rows.split(1024)]).sum(0).cpu().numpy()
 
 
-def _report(lab: Lab, experiment: Experiment) -> Rescued:
+def _report(lab: Lab, experiment: Reversal) -> Rescued:
     clean, corrupt, rescued = experiment.clean, experiment.corrupt, experiment.rescued
     norms = Norms(clean=clean.norm.mean(), corrupt=corrupt.norm.mean(), rescued=rescued.norm.mean())
     return Rescued(

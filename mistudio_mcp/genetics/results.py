@@ -37,7 +37,7 @@ class Measured(Result):
     """Lists that are cut short or left out here. The manifest has each whole, as a section of that name."""
 
 
-class Candidate(Model):
+class Screened(Model):
     component: str
     """Its name."""
     estimate: Number
@@ -51,7 +51,7 @@ class Candidate(Model):
 
 
 class Screening(Model):
-    components: list[Candidate]
+    components: list[Screened]
     """By the magnitude of the estimate."""
     n_screened: int
     """Components ranked."""
@@ -59,7 +59,7 @@ class Screening(Model):
     """Examples behind the estimates. The effects use them all."""
 
 
-class Pair(Model):
+class Interaction(Model):
     a: str
     """A component."""
     b: str
@@ -109,7 +109,7 @@ class Epistasis(Finding):
     """The share of pairs that count."""
     exceeding_rate: Number | None = None
     """The share that meet the 2x rule, however small or uncertain."""
-    pairs: list[Pair] = Field(default_factory=list)
+    pairs: list[Interaction] = Field(default_factory=list)
     """The pairs with a Shapley index: those that count, then by |epsilon|."""
     shapley_method: Literal["exact", "sampled"] | None = None
     """Exact up to 8 components."""
@@ -298,7 +298,7 @@ class AllelicSeries(Finding):
     """Falls beyond noise."""
 
 
-class Verdict(Model):
+class ProtocolVerdict(Model):
     language: str
     """The verdict. It awards no tier and moves no rung."""
     skipped: list[str]
@@ -339,5 +339,5 @@ class SeriesResult(Measured, AllelicSeries):
     pass
 
 
-class ProtocolResult(Measured, Verdict):
+class ProtocolResult(Measured, ProtocolVerdict):
     pass

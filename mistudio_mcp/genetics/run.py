@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.assets.dictionaries.registered import load_sae
+from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.assets.provenance import Delta, describe_assets, find_assets
-from mistudio_mcp.assets.saes import load_sae
 from mistudio_mcp.behaviors.drafting import load_behavior
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.runner import Runner

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from mistudio_mcp.engine.sites import Features, Site
 from mistudio_mcp.engine.sweeps import EMBEDDING
-from mistudio_mcp.evidence import UNRESOLVED
 from mistudio_mcp.genetics.components import Kind, Part
 from mistudio_mcp.genetics.lab import Lab, without
-from mistudio_mcp.genetics.results import Candidate, Screening
+from mistudio_mcp.genetics.results import Screened, Screening
+from mistudio_mcp.graph.evidence import UNRESOLVED
 from mistudio_mcp.intervals import interval_if_several
 
 STEPS = 5
@@ -39,7 +39,7 @@ def screen(lab: Lab, kinds: Sequence[Kind], sae_layers: Mapping[str, int], top: 
     floor = lab.baseline.noise_floor
     return Screening(
         components=[
-            Candidate(
+            Screened(
                 component=part.name,
                 estimate=estimate,
                 effect=effect.mean(),

@@ -7,8 +7,8 @@ from mistudio_mcp.genetics.results import (
     ConfoundingSensitivity,
     Finding,
     InstrumentValidity,
+    ProtocolVerdict,
     Rescue,
-    Verdict,
 )
 from mistudio_mcp.genetics.schemas import CODES, Criterion
 
@@ -64,7 +64,7 @@ def _of_estimates(finding: InstrumentValidity) -> str:
     return f"{naive}; the IV estimate is {finding.iv_estimate:.3g}"
 
 
-def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion]) -> Verdict:
+def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion]) -> ProtocolVerdict:
     passed = {name for name, finding in findings.items() if finding.status == "pass"}
     sensitivity = findings.get("confounding_sensitivity")
     if (
@@ -78,7 +78,7 @@ def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion])
         findings[name].language if name in findings else f"{TITLES[name]} ({code}) not tested: it was skipped."
         for name, code in CODES.items()
     ]
-    return Verdict(
+    return ProtocolVerdict(
         criteria={name: finding.model_dump(mode="json") for name, finding in findings.items()},
         skipped=list(skipped),
         not_testable=[name for name, finding in findings.items() if finding.status == "not_testable"],

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mistudio_mcp.assets.interchange import ClusterDefinition, ProfileMember, parse
 from mistudio_mcp.assets.provenance import describe_assets
-from mistudio_mcp.capture.features import capture_of_sae
-from mistudio_mcp.capture.profiles import complete_member
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.definition import signed_strengths
 from mistudio_mcp.circuits.drafting import one_model
+from mistudio_mcp.circuits.formats.mistudio import signed_strengths
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features.clusters import complete_member
+from mistudio_mcp.features.interchange import ClusterDefinition, ProfileMember, parse
+from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.schema import Json
 from mistudio_mcp.steering.schemas import Artifact
 from mistudio_mcp.store.records import ClusterRecord, ModelRecord, SaeRecord

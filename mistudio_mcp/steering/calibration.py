@@ -10,20 +10,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mistudio_mcp.assets.interchange import parse
-from mistudio_mcp.assets.models import fetch_model
+from mistudio_mcp.assets.models.registration import fetch_model
 from mistudio_mcp.assets.provenance import Delta, keep_manifest
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.definition import Budget, Calibration
+from mistudio_mcp.circuits.formats.mistudio import Budget, Calibration
+from mistudio_mcp.features.interchange import parse
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, leading, rounded
 from mistudio_mcp.steering.artifacts import Recipe, of_circuit
 from mistudio_mcp.steering.band import MAX_DIAL, ONSET_KL, Cliff, find_cliff, find_onset
 from mistudio_mcp.steering.core import SteeredModel
 from mistudio_mcp.steering.endpoint_judge import EndpointJudge
-from mistudio_mcp.steering.judge import Case, Hearing, Judge, Unreliable
+from mistudio_mcp.steering.judge import Answer, Hearing, Judge, Unreliable
 from mistudio_mcp.steering.local_judge import LocalJudge
-from mistudio_mcp.steering.probes import Selection, rounds, theme_of
+from mistudio_mcp.steering.probes import ProbeChoice, rounds, theme_of
 from mistudio_mcp.steering.request import JudgeChoice, allowed_endpoint, choose_judge
 from mistudio_mcp.steering.schemas import ANSWER_TOKENS, Band, Calibrate, Calibrated, Probe, Status
 from mistudio_mcp.store.records import new_id, now
@@ -44,7 +44,7 @@ class Search:
     arguments: Calibrate
     choice: JudgeChoice
     drift: dict[float, float] = field(default_factory=dict)
-    selection: Selection = field(default_factory=Selection)
+    selection: ProbeChoice = field(default_factory=ProbeChoice)
     steps: list[Json] = field(default_factory=list)
     hearing: Hearing | None = None
     onset: float | None = None
@@ -92,7 +92,8 @@ class Search:
             self.job.progress(0.35 + 0.6 * len(self.steps) / self.arguments.step_budget, "Finding the cliff.")
             for dial, outputs in self._answers(probes, dials).items():
                 verdicts = [
-                    hearing.is_correct(Case(p.prompt, p.expected, out)) for p, out in zip(probes, outputs, strict=True)
+                    hearing.is_correct(Answer(p.prompt, p.expected, out))
+                    for p, out in zip(probes, outputs, strict=True)
                 ]
                 self.steps.append({"dial": dial, "outputs": outputs, "correct": verdicts})
             return [all(step["correct"]) for step in self.steps[-len(dials) :]]

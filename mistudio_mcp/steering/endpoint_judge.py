@@ -12,7 +12,7 @@ import openai
 from pydantic import SecretStr, ValidationError
 
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.steering.judge import Case
+from mistudio_mcp.steering.judge import Answer
 from mistudio_mcp.steering.schemas import Probe
 
 RETRIES = 2
@@ -95,7 +95,7 @@ class EndpointJudge:
     def close(self) -> None:
         self._client.close()
 
-    def is_correct(self, case: Case) -> bool | None:
+    def is_correct(self, case: Answer) -> bool | None:
         return read_verdict(self._ask(_GRADING, vars(case)))
 
     def propose(self, n: int, avoid: Sequence[str], seed: int) -> list[Probe]:

@@ -10,14 +10,14 @@ from mistudio_mcp.steering.schemas import Probe
 
 
 @dataclass(frozen=True)
-class Case:
+class Answer:
     question: str
     expected: str
     output: str
 
 
 class Judge(Protocol):
-    def is_correct(self, case: Case) -> bool | None:
+    def is_correct(self, case: Answer) -> bool | None:
         """None for a reply that is no verdict. Raises a Refusal if the judge cannot be reached."""
 
     def propose(self, n: int, avoid: Sequence[str], seed: int) -> list[Probe]:
@@ -34,9 +34,9 @@ class Hearing:
 
     judge: Judge
     check_in: Callable[[], None]
-    verdicts: dict[Case, bool | None] = field(default_factory=dict)
+    verdicts: dict[Answer, bool | None] = field(default_factory=dict)
 
-    def is_correct(self, case: Case) -> bool:
+    def is_correct(self, case: Answer) -> bool:
         if case not in self.verdicts:
             self.check_in()
             self.verdicts[case] = self.judge.is_correct(case)
@@ -46,9 +46,9 @@ class Hearing:
 
     def examine(self) -> None:
         """Wrong answers too, so that a judge that always agrees is caught."""
-        known = [(Case(f.question, f.answer, f.stating(f.answer)), True) for f in FACTS[:5]]
-        known += [(Case(f.question, f.answer, f.stating(f.wrong)), False) for f in FACTS[:4]]
-        known.append((Case(FACTS[4].question, FACTS[4].answer, "of the of the of the of the"), False))
+        known = [(Answer(f.question, f.answer, f.stating(f.answer)), True) for f in FACTS[:5]]
+        known += [(Answer(f.question, f.answer, f.stating(f.wrong)), False) for f in FACTS[:4]]
+        known.append((Answer(FACTS[4].question, FACTS[4].answer, "of the of the of the of the"), False))
         if missed := [label for case, label in known if self.is_correct(case) != label]:
             raise Unreliable(
                 f"of 5 right and 5 wrong answers, the judge rejected {sum(missed)} right ones and accepted "

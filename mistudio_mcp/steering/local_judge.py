@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from mistudio_mcp.engine.instructed import InstructionModel
-from mistudio_mcp.steering.judge import Case
+from mistudio_mcp.steering.judge import Answer
 from mistudio_mcp.steering.schemas import Probe
 
 
@@ -12,7 +12,7 @@ class LocalJudge:
     def __init__(self, model: InstructionModel) -> None:
         self._model = model
 
-    def is_correct(self, case: Case) -> bool | None:
+    def is_correct(self, case: Answer) -> bool | None:
         question, output = (
             json.dumps(" ".join(text.split()), ensure_ascii=False) for text in (case.question, case.output)
         )

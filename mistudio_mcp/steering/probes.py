@@ -10,7 +10,7 @@ from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.views import top_tokens
 from mistudio_mcp.schema import Json
 from mistudio_mcp.steering.facts import FACTS
-from mistudio_mcp.steering.judge import Case, Hearing, Judge, Unreliable
+from mistudio_mcp.steering.judge import Answer, Hearing, Judge, Unreliable
 from mistudio_mcp.steering.schemas import Probe
 
 SPARE = 5
@@ -62,7 +62,7 @@ def rounds(
 
 
 @dataclass
-class Selection:
+class ProbeChoice:
     probes: list[Probe] = field(default_factory=list)
     tried: list[Json] = field(default_factory=list)
 
@@ -86,7 +86,7 @@ class Selection:
                     match and confidence(probe.prompt, baseline[: match.start()], match[0]) >= LEAST_CONFIDENCE
                 ):
                     continue
-                if hearing.is_correct(Case(probe.prompt, probe.expected, baseline)):
+                if hearing.is_correct(Answer(probe.prompt, probe.expected, baseline)):
                     row["used"] = True
                     self.probes.append(probe)
                 elif match:

@@ -2,7 +2,7 @@
 
 from pathlib import PureWindowsPath
 
-from mistudio_mcp.assets.lexicon import lexicon_of
+from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.assets.interchange import MAX_STRENGTH
+from mistudio_mcp.features.interchange import MAX_STRENGTH
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Number, Page, Paging, Result, Seed, is_none
 from mistudio_mcp.steering.band import MAX_DIAL
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from mistudio_mcp.evidence import Attempt, Rung, Standing
+from mistudio_mcp.graph.evidence import Attempt, Rung, Standing
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.files import digest
 from mistudio_mcp.store.records import now

@@ -14,7 +14,7 @@ from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
 from mistudio_mcp.discovery.pairs import Edge
 from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
-from mistudio_mcp.evidence import ALPHA, Rung, disclosure
+from mistudio_mcp.graph.evidence import ALPHA, Rung, disclosure
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.attempts import record_attempt, standings

@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, dataclass
 
-from mistudio_mcp import evidence
-from mistudio_mcp.assets.lexicon import lexicon_of
+from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.links import marked, with_marks
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.pairs import Edge, edge_type
 from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
 from mistudio_mcp.discovery.schemas import EdgeType
-from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung, Standing
+from mistudio_mcp.graph import evidence
+from mistudio_mcp.graph.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung, Standing
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.files import digest
 from mistudio_mcp.validation.request import Target

@@ -12,9 +12,9 @@ import numpy as np
 
 from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
 from mistudio_mcp.behaviors.schemas import Behavior
-from mistudio_mcp.capture.units import CaptureView, UnitView
+from mistudio_mcp.capture.view import CaptureView, UnitView
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.evidence import UNRESOLVED, Attempt, Rung
+from mistudio_mcp.graph.evidence import UNRESOLVED, Attempt, Rung
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import record_attempt

@@ -9,12 +9,12 @@ import numpy as np
 from mistudio_mcp.assets.provenance import describe_assets, load_assets
 from mistudio_mcp.behaviors.baseline import Baseline
 from mistudio_mcp.behaviors.drafting import load_behavior
-from mistudio_mcp.capture.units import CaptureView, Unit
+from mistudio_mcp.capture.view import CaptureView, Unit
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.discovery.controls import draw_matched
 from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS
+from mistudio_mcp.experiments.controls import draw_matched
+from mistudio_mcp.graph.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.events import Array

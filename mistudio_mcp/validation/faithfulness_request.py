@@ -5,10 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from mistudio_mcp.capture.listing import usable_capture
-from mistudio_mcp.capture.units import CaptureView, UnitView, labels_now
+from mistudio_mcp.capture.view import CaptureView, UnitView, labels_now
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import MIN_PROMPTS
+from mistudio_mcp.graph.evidence import MIN_PROMPTS
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed
 from mistudio_mcp.store.records import BehaviorRecord

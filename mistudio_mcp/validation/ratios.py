@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mistudio_mcp.evidence import ALPHA, ROUNDING_FLOOR, UNRESOLVED
+from mistudio_mcp.graph.evidence import ALPHA, ROUNDING_FLOOR, UNRESOLVED
 from mistudio_mcp.intervals import noise_floor
 from mistudio_mcp.store.events import Array
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mistudio_mcp.assets.models import load_model
+from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.assets.provenance import Delta, find_assets, keep_manifest
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job

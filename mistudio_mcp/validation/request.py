@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
-from mistudio_mcp.capture.units import CaptureView, labels_now
+from mistudio_mcp.capture.view import CaptureView, labels_now
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.discovery.pairs import Edge, Pair, RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
 from mistudio_mcp.discovery.schemas import EdgeType, Ordering
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.evidence import Standing
+from mistudio_mcp.graph.evidence import Standing
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import latest_attempt

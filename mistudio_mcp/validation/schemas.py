@@ -5,9 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.assets.provenance import Delta
-from mistudio_mcp.capture.units import UnitView
+from mistudio_mcp.capture.view import UnitView
 from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType, Survival
-from mistudio_mcp.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
+from mistudio_mcp.graph.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 ManifestKind = Literal[

@@ -29,6 +29,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+COMMIT = "c" * 40
 D_MODEL = 96
 SOURCES, TARGETS, SINKS = (0, 1, 2), (3, 4, 5), (6, 7, 8)
 DECOYS, DECOY_TARGETS = (9, 10), (11, 12)
@@ -133,6 +134,7 @@ def save_corpus(path, texts):
 
 
 RANDOM_WIDTH = 32
+PROMPTS = [np.random.default_rng(n).integers(len(VOCABULARY), size=n).tolist() for n in (1, 7, 30, 12, 30)]
 _SIZES = {"vocab_size": len(VOCABULARY), "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.15}
 _GPT = {"n_embd": RANDOM_WIDTH, "n_layer": 4, "n_head": 2, "n_positions": 64, **_SIZES}
 MODERN = {

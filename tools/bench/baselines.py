@@ -16,9 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig
 
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.discovery.mining.partitions import load_partition
 from mistudio_mcp.discovery.pairs import RunView
-from mistudio_mcp.discovery.partitions import load_partition
 from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.scope import Numbering, Scope
 from mistudio_mcp.engine.runner import BATCH_TOKENS

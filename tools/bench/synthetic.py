@@ -6,7 +6,7 @@ its document's topic, some a state that the layers share, and the rest are noise
 
 import numpy as np
 
-from mistudio_mcp.assets.lexicon import lexicon_of
+from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.feature_table import summarize_features
 from mistudio_mcp.capture.plan import plan_windows, shards
 from mistudio_mcp.store.events import EventStore, Shard

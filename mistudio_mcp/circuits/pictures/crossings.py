@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mistudio_mcp.capture.links import load_links, marked
-from mistudio_mcp.capture.units import CaptureView
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.pairs import Edge
 
 

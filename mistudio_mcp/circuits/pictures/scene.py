@@ -6,14 +6,14 @@ from functools import cached_property
 
 from rich.cells import chop_cells
 
-from mistudio_mcp.capture.examples import Example, top_examples
-from mistudio_mcp.capture.units import SHOWN_TOKENS, interleaved
+from mistudio_mcp.capture.view import SHOWN_TOKENS, interleaved
 from mistudio_mcp.circuits.circuit import Circuit, Link
-from mistudio_mcp.circuits.definition import Member, name_of
+from mistudio_mcp.circuits.formats.mistudio import Member, name_of
 from mistudio_mcp.circuits.pictures.crossings import Crossing, strongest_crossings
 from mistudio_mcp.circuits.pictures.layout import arrange
 from mistudio_mcp.circuits.views import top_tokens
-from mistudio_mcp.evidence import CLAIMED, NOT_VALIDATED, Rung, disclosure, language_warning
+from mistudio_mcp.features.examples import Excerpt, top_examples
+from mistudio_mcp.graph.evidence import CLAIMED, NOT_VALIDATED, Rung, disclosure, language_warning
 
 LINE_CELLS = 27
 EXAMPLES = 6
@@ -183,7 +183,7 @@ class Scene:
         return f"Width shows the measured effect size, up to {self.largest_effect:.2f}."
 
     @cached_property
-    def examples(self) -> list[list[Example]]:
+    def examples(self) -> list[list[Excerpt]]:
         """Per node. Empty without a capture."""
         capture, units = self.circuit.capture, [node.member.unit for node in self.nodes]
         if capture is None:

@@ -1,11 +1,15 @@
 from anyio.to_thread import run_sync
 
-from mistudio_mcp.assets import inventory, schemas
+from mistudio_mcp.assets import inventory
+from mistudio_mcp.assets.corpora.schemas import RegisterDataset, RegisteredDataset
+from mistudio_mcp.assets.dictionaries.schemas import RegisteredSae, RegisterSae, TrainedSaes, TrainSae
+from mistudio_mcp.assets.models.schemas import RegisteredModel, RegisterModel
+from mistudio_mcp.assets.schemas import Assets, DeleteAsset, Deleted, ListAssets
 from mistudio_mcp.server.tool import CORE, READS, Call, Tool, hints, in_thread
 from mistudio_mcp.server.waiting import job_tool
 
 
-async def list_assets(call: Call, arguments: schemas.ListAssets) -> schemas.Assets:
+async def list_assets(call: Call, arguments: ListAssets) -> Assets:
     return await run_sync(inventory.list_assets, call.executor.workspace, arguments, call.executor.device_name)
 
 
@@ -14,8 +18,8 @@ TOOLS = [
         "register_model",
         "Register a model",
         "Load a decoder-only language model from the Hugging Face hub or a folder, and get its model_id. A job.",
-        schemas.RegisterModel,
-        schemas.RegisteredModel,
+        RegisterModel,
+        RegisteredModel,
         CORE,
         hints(network=True),
     ),
@@ -24,8 +28,8 @@ TOOLS = [
         "Register an SAE",
         "Register a residual-stream sparse autoencoder (standard, gated, JumpReLU or TopK) for a model. "
         "Layer L always means the output of block L, so blocks.8.hook_resid_pre is layer 7. A job.",
-        schemas.RegisterSae,
-        schemas.RegisteredSae,
+        RegisterSae,
+        RegisteredSae,
         CORE,
         hints(network=True),
     ),
@@ -34,8 +38,8 @@ TOOLS = [
         "Train SAEs",
         "Train and register one TopK SAE for each of some layers, for a model that has no published SAEs. "
         "Reports their quality on unseen text. A job that takes minutes.",
-        schemas.TrainSae,
-        schemas.TrainedSaes,
+        TrainSae,
+        TrainedSaes,
         CORE,
     ),
     job_tool(
@@ -43,8 +47,8 @@ TOOLS = [
         "Register a corpus",
         "Register text to capture or train on: a file, a folder, a hub dataset, or `texts` given inline. "
         "Files must lie in a folder that the server may read. Check the preview. A job.",
-        schemas.RegisterDataset,
-        schemas.RegisteredDataset,
+        RegisterDataset,
+        RegisteredDataset,
         CORE,
         hints(network=True),
     ),
@@ -53,8 +57,8 @@ TOOLS = [
         "List assets",
         "List the registered models, SAEs, datasets, clusters and behaviours with their ids, "
         "or the SAEs published for a model.",
-        schemas.ListAssets,
-        schemas.Assets,
+        ListAssets,
+        Assets,
         list_assets,
         READS,
         CORE,
@@ -64,8 +68,8 @@ TOOLS = [
         "Delete an asset",
         "Delete a registered asset, a capture or a discovery run. Refused while something "
         "needs it. Source files, manifests and the evidence on edges stay.",
-        schemas.DeleteAsset,
-        schemas.Deleted,
+        DeleteAsset,
+        Deleted,
         in_thread(inventory.delete_asset),
         hints(destructive=True),
         CORE,

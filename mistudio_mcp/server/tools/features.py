@@ -1,10 +1,9 @@
 from anyio.to_thread import run_sync
 
 from mistudio_mcp import registry
-from mistudio_mcp.assets.schemas import SaveCluster, SavedCluster, UpdateLabel
-from mistudio_mcp.capture import feature_schemas as schemas
-from mistudio_mcp.capture import features, profiles, search
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features import clusters, lookup, schemas, search
+from mistudio_mcp.features.schemas import SaveCluster, SavedCluster, UpdateLabel
 from mistudio_mcp.server.tool import ADDS, CORE, READS, Call, Tool, hints, in_thread
 from mistudio_mcp.server.waiting import wait_for
 
@@ -45,7 +44,7 @@ TOOLS = [
         "impact_estimate is a heuristic that runs no model.",
         schemas.GetFeature,
         schemas.Feature,
-        in_thread(features.get_feature),
+        in_thread(lookup.get_feature),
         READS,
         CORE,
     ),
@@ -55,7 +54,7 @@ TOOLS = [
         "Name a feature, replacing any earlier label. The label then shows wherever the feature does.",
         UpdateLabel,
         schemas.LabelledFeature,
-        in_thread(features.update_label),
+        in_thread(lookup.update_label),
         hints(destructive=True),
         CORE,
     ),
@@ -66,7 +65,7 @@ TOOLS = [
         "and put in a circuit as one unit.",
         SaveCluster,
         SavedCluster,
-        in_thread(profiles.save_cluster),
+        in_thread(clusters.save_cluster),
         ADDS,
         CORE,
     ),

@@ -1,4 +1,5 @@
-from mistudio_mcp.circuits import exporting, importing, schemas
+from mistudio_mcp.circuits import schemas
+from mistudio_mcp.circuits.formats import exporting, importing
 from mistudio_mcp.circuits.pictures.render import render
 from mistudio_mcp.server.tool import ADDS, CIRCUITS, CORE, Tool, hints, in_thread
 

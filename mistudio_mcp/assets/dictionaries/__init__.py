@@ -1,0 +1,1 @@
+"""SAEs: finding, loading and training them."""

@@ -1,0 +1,29 @@
+"""Arguments and results of register_model."""
+
+from typing import Literal
+
+from mistudio_mcp.schema import Arguments, Name, Result
+
+
+class RegisterModel(Arguments):
+    source: Name
+    """A Hugging Face id, such as EleutherAI/pythia-70m-deduped, or a folder in that format."""
+    revision: Name | None = None
+    """A hub branch, tag or commit. Default: main."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto: bfloat16 on CUDA for a model saved that way, else float32. SAE arithmetic is always float32."""
+
+
+class RegisteredModel(Result):
+    model_id: str
+    """Pass this to the other tools."""
+    n_layers: int
+    """Blocks. Layer L is the output of block L, from 0."""
+    d_model: int
+    """The width of the residual stream."""
+    n_heads: int
+    """In each block."""
+    dtype: str
+    """Of the weights, as loaded."""
+    revision: str | None
+    """The hub commit; null for a folder."""

@@ -1,0 +1,1 @@
+"""Finding candidate edges in a capture."""

@@ -1,0 +1,1 @@
+"""Prompts, donors and nulls, from a corpus or from a behaviour."""

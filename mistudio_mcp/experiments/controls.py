@@ -1,0 +1,36 @@
+"""Control features for an edge, and the rank test against them."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from mistudio_mcp.graph.evidence import ALPHA
+from mistudio_mcp.store.events import Array
+
+PARTNER_P = 0.01
+POOL_FACTOR = 3
+
+
+def non_partners(counts: Array, cofirings: Array, down_count: int, n_tokens: int) -> Array:
+    """Marks the live upstream features that meet the downstream unit no more often than chance allows."""
+    expected = counts * down_count / n_tokens
+    p = np.where(cofirings > 0, special.gammainc(np.maximum(cofirings, 1), expected), 1.0)
+    marked: Array = (counts > 0) & (p >= PARTNER_P)
+    return marked
+
+
+def draw_matched(counts: Array, allowed: Array, support: int, n: int, rng: np.random.Generator) -> list[int]:
+    """Up to `n` allowed features, drawn from those whose number of firings is nearest to `support`."""
+    pool = rng.permutation(np.flatnonzero(allowed))
+    pool = pool[np.argsort(np.abs(np.log(counts[pool] / max(1, support))), kind="stable")][: POOL_FACTOR * n]
+    return sorted(rng.permutation(pool)[:n].tolist())
+
+
+def rank_test(value: float, controls: Array) -> tuple[float, float | None]:
+    """The p-value (1 + controls at least as large in magnitude) / (n + 1), and the magnitude that a
+    value must exceed for p <= ALPHA, which is None where there are too few controls to get there."""
+    magnitudes = np.sort(np.abs(controls))[::-1]
+    allowed = math.floor(ALPHA * (len(controls) + 1) + 1e-9)
+    p_value = (1 + int((magnitudes >= abs(value)).sum())) / (len(controls) + 1)
+    return p_value, float(magnitudes[allowed - 1]) if allowed else None

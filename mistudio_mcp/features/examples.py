@@ -1,0 +1,57 @@
+"""The passages on which a unit fires most strongly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from mistudio_mcp.assets.models.lexicon import lexicon_of
+from mistudio_mcp.capture.view import CaptureView, Unit
+from mistudio_mcp.store.events import Array
+
+TOKENS_BEFORE, TOKENS_AFTER = 20, 8
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    before: str
+    token: str
+    after: str
+    activation: float
+    document: int
+    position: int
+
+
+def top_examples(capture: CaptureView, units: Sequence[Unit], n: int) -> list[list[Excerpt]]:
+    """Per unit. All events are scanned only for a cluster, or where a feature's strongest ones give too few."""
+    strongest, found = cache(capture.store.strongest), {}
+    for unit in (unit for unit in units if len(unit.features) == 1):
+        features, tokens, values = strongest(unit.layer)
+        own = features == unit.features[0]
+        examples = examples_among(capture, tokens[own], values[own], n)
+        if len(examples) == n or own.sum() == capture.statistic(unit.layer, "events")[unit.features[0]]:
+            found[unit] = examples
+    for unit, events in capture.events(unit for unit in units if unit not in found).items():
+        found[unit] = examples_among(capture, *events, n)
+    return [found[unit] for unit in units]
+
+
+def examples_among(capture: CaptureView, tokens: Array, values: Array, n: int) -> list[Excerpt]:
+    """From a unit's events. Each example has its own document and its own text."""
+    windows, lexicon = capture.store.windows, lexicon_of(capture.workspace, capture.record.model_id)
+    examples: list[Excerpt] = []
+    seen: set[object] = set()
+    for event in np.argsort(-values, kind="stable"):
+        if len(examples) == n:
+            break
+        window = int(windows.containing(tokens[event]))
+        document, position = int(windows.document[window]), int(tokens[event] - windows.starts[window])
+        first = max(0, position - TOKENS_BEFORE)
+        context = windows.tokens(window)[first : position + 1 + TOKENS_AFTER]
+        if seen.isdisjoint(marks := {document, context.tobytes()}):
+            seen |= marks
+            examples.append(
+                Excerpt(*lexicon.around(context, position - first), float(values[event]), document, position)
+            )
+    return examples

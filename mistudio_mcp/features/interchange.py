@@ -1,0 +1,229 @@
+"""miStudio's cluster definition, version 1, and the parts that its circuit definition shares."""
+
+from datetime import UTC, datetime
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.schema import Index, Model
+from mistudio_mcp.store.catalog import Catalog
+from mistudio_mcp.store.records import ModelRecord, SaeRecord
+
+MAX_FEATURES = 20
+MAX_STRENGTH = 300
+
+
+def _ascending_pair(values: list[float]) -> list[float]:
+    if not values:
+        return [0.0, 2.0]
+    if len(values) != 2 or values[0] > values[1]:
+        raise ValueError("must be [lowest, highest]")
+    return values
+
+
+def _without_local_path(name: str) -> str:
+    is_path = name.startswith("~") or PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
+    return _folder_hint(name) if is_path else name
+
+
+def _folder_hint(path: str) -> str:
+    return f"folder:{PureWindowsPath(path).name}"  # Splits at either kind of slash.
+
+
+Title = Annotated[str, Field(min_length=1, max_length=120)]
+Narrative = Annotated[str, Field(max_length=10_000)]
+Portable = Annotated[str, AfterValidator(_without_local_path)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Intensity = Annotated[float, Field(ge=0, le=2)]
+IntensityRange = Annotated[list[float], AfterValidator(_ascending_pair)]
+Moment = Annotated[datetime, AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=UTC))]
+
+
+class DocumentPart(Model):
+    """Keeps keys that it does not know, and takes a null for an optional key as its absence."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+P = TypeVar("P", bound=DocumentPart)
+
+
+def parse(part: type[P], data: object) -> P:
+    try:
+        return part.model_validate(data)
+    except ValidationError as error:
+        problems = " ".join(map(_explain, error.errors()[:8]))
+        raise Refusal(f"Nothing was stored, as the definition would not be valid. {problems}") from error
+
+
+def _explain(problem: ErrorDetails) -> str:
+    field = ".".join(map(str, problem["loc"]))
+    return f"{f'`{field}`: ' if field else ''}{problem['msg'].removeprefix('Value error, ')}."
+
+
+class ModelRef(DocumentPart):
+    hf_id: Portable | None = None
+    mistudio_model_id: str | None = None
+    revision: str | None = None
+    """Ours, as is the next: other readers ignore them."""
+    fingerprint: str | None = None
+
+    @classmethod
+    def of(cls, model: ModelRecord) -> Self:
+        hf_id = model.source if model.revision else None
+        return cls(hf_id=hf_id, mistudio_model_id=model.id, revision=model.revision, fingerprint=model.fingerprint)
+
+    def bound_to(self, actual: Self) -> Self:
+        """A hub id stays when the same model is here in a folder."""
+        same = self.fingerprint in (None, actual.fingerprint)
+        return self.model_copy(update=actual.model_dump(exclude_none=True)) if same else actual
+
+
+class SaeRef(DocumentPart):
+    mistudio_sae_id: str | None = None
+    layer: Index | None = None
+    hook_type: str | None = None
+    n_features: int | None = None
+    d_model: int | None = None
+    source_hint: Portable | None = None
+    hook_name: str | None = None
+    """Ours, as is the next."""
+    fingerprint: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_sae_id(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "sae_id" in data:
+            data = dict(data)
+            data["mistudio_sae_id"] = data.pop("sae_id") or data.get("mistudio_sae_id")
+        return data
+
+    @classmethod
+    def of(cls, catalog: Catalog, sae: SaeRecord) -> Self:
+        if sae.source is None:
+            hint = "trained:train_sae"
+        elif sae.source_files:
+            hint = _folder_hint(sae.source)
+        else:
+            hint = f"{'hf' if '/' in sae.source else 'saelens'}:{'/'.join(filter(None, [sae.source, sae.sae_name]))}"
+        return cls(
+            mistudio_sae_id=sae.id,
+            layer=sae.layer,
+            hook_type="residual",
+            n_features=sae.n_features,
+            d_model=catalog.get(ModelRecord, sae.model_id).d_model,
+            source_hint=hint,
+            hook_name=sae.hook_name,
+            fingerprint=sae.fingerprint,
+        )
+
+    def find(self, catalog: Catalog, model: ModelRef) -> SaeRecord | None:
+        """The registered SAE that this names, by its weights or else by its id."""
+        if self.fingerprint is None:
+            return catalog.get_if_present(SaeRecord, self.mistudio_sae_id)
+        matches = [
+            sae
+            for sae in catalog.find(SaeRecord, fingerprint=self.fingerprint)
+            if model.fingerprint in (None, catalog.get(ModelRecord, sae.model_id).fingerprint)
+        ]
+        return min(matches, key=lambda sae: sae.id != self.mistudio_sae_id, default=None)
+
+    def bound_to(self, actual: Self, field: str) -> Self:
+        """For the same weights. Where they are published says more than the folder in which they lie here."""
+        self.require_shape_of(actual, field)
+        is_published = (actual.source_hint or "").startswith(("hf:", "saelens:"))
+        hint = actual.source_hint if is_published else self.source_hint or actual.source_hint
+        return self.model_copy(update=actual.model_dump() | {"source_hint": hint})
+
+    def require_shape_of(self, actual: "SaeRef", field: str) -> None:
+        for key in ("layer", "n_features", "d_model"):
+            if getattr(self, key) not in (None, getattr(actual, key)):
+                raise Refusal(
+                    f"`{field}.{key}` is {getattr(self, key)}, but SAE {actual.mistudio_sae_id} has "
+                    f"{getattr(actual, key)}. Layer L is the output of block L; list_assets shows each SAE's."
+                )
+
+
+class Provenance(DocumentPart):
+    created_at: Moment | None = None
+    exported_at: Moment | None = None
+    mistudio_version: str | None = None
+    source_note: Annotated[str, Field(max_length=500)] | None = None
+
+
+class MemberExample(DocumentPart):
+    text: Annotated[str, Field(max_length=500)] | None = None
+    span: Annotated[str, Field(max_length=100)] | None = None
+
+
+class MemberMeta(DocumentPart):
+    description: Annotated[str, Field(max_length=1000)] | None = None
+    category: Annotated[str, Field(max_length=50)] | None = None
+    label_source: Annotated[str, Field(max_length=50)] | None = None
+    interpretability: Share | None = None
+    mean_activation: float | None = None
+    top_tokens: Annotated[list[str], Field(max_length=10)] | None = None
+    signature: Annotated[str, Field(max_length=200)] | None = None
+    example: MemberExample | None = None
+    neuronpedia: Annotated[str, Field(max_length=500)] | None = None
+
+
+class ProfileMember(DocumentPart):
+    feature_idx: Index
+    strength: float = Field(ge=-MAX_STRENGTH, le=MAX_STRENGTH)
+    sign: Literal[1, -1] = 1
+    label: str | None = None
+    similarity: Share | None = None
+    activation_frequency: float | None = None
+    max_activation: float | None = None
+    pinned: bool = False
+    meta: MemberMeta | None = None
+
+
+def _distinct(members: list[ProfileMember]) -> list[ProfileMember]:
+    if len({member.feature_idx for member in members}) < len(members):
+        raise ValueError("a feature may appear only once")
+    return members
+
+
+ProfileMembers = Annotated[list[ProfileMember], Field(max_length=MAX_FEATURES), AfterValidator(_distinct)]
+
+
+class ProfileBudget(DocumentPart):
+    B: float | None = None
+    B_dir: float | None = None
+    G: float | None = None
+    f_eff: float | None = None
+    formula_id: str | None = None
+    constants: dict[str, float] | None = None
+    intensity: Intensity = 1.0
+    intensity_range: IntensityRange = Field(default_factory=lambda: [0.0, 2.0])
+
+
+class ClusterDefinition(DocumentPart):
+    kind: Literal["mistudio.cluster-definition"] = "mistudio.cluster-definition"
+    schema_version: Literal["1"] = "1"
+    name: Title
+    narrative: Narrative | None = None
+    display_token: str | None = None
+    model: ModelRef = Field(default_factory=ModelRef)
+    sae: SaeRef = Field(default_factory=SaeRef)
+    members: ProfileMembers = Field(min_length=1)
+    budget: ProfileBudget | None = None
+    provenance: Provenance = Field(default_factory=Provenance)
+
+
+class ClusterBundle(DocumentPart):
+    kind: Literal["mistudio.cluster-bundle"] = "mistudio.cluster-bundle"
+    schema_version: Literal["1"] = "1"
+    definitions: list[ClusterDefinition] = Field(min_length=1, max_length=50)

@@ -1,0 +1,84 @@
+"""Reading and labelling one feature."""
+
+import numpy as np
+
+from mistudio_mcp.assets.dictionaries.registered import directions
+from mistudio_mcp.assets.models.lexicon import lexicon_of
+from mistudio_mcp.capture.listing import readable_capture
+from mistudio_mcp.capture.view import CaptureView, Unit
+from mistudio_mcp.features.examples import top_examples
+from mistudio_mcp.features.schemas import (
+    Feature,
+    FeatureExample,
+    GetFeature,
+    ImpactEstimate,
+    LabelledFeature,
+    UpdateLabel,
+)
+from mistudio_mcp.schema import call, leading
+from mistudio_mcp.store.labels import neuronpedia_url, set_label
+from mistudio_mcp.store.records import ModelRecord, SaeRecord
+from mistudio_mcp.store.workspace import Workspace
+
+SHOWN_TOKENS = 10
+IMPACT_LABEL = "A statistical estimate that runs no model. It is a heuristic and no evidence of an effect."
+
+
+def get_feature(workspace: Workspace, arguments: GetFeature) -> Feature:
+    capture, layer, index = (
+        readable_capture(workspace, arguments.capture_run_id),
+        arguments.layer,
+        arguments.feature_idx,
+    )
+    unit = capture.resolve(layer, index)
+    sae, captured = capture.sae(layer), capture.record.at(layer)
+    count, total, squares, maximum = (
+        capture.statistic(layer, name)[index].item() for name in ("events", "sum", "sum_of_squares", "max")
+    )
+    direction = directions(workspace, sae, "decoder")[index].astype(np.float32)
+    frequency = float(capture.frequencies(layer)[index])
+    mean, rms = (total / count, (squares / count) ** 0.5) if count else (0.0, 1.0)
+    magnitude = mean * captured.mean_scale * float(np.linalg.norm(direction)) / captured.median_norm
+    examples = (
+        FeatureExample(text=f"{example.before}[[{example.token}]]{example.after}", **vars(example))
+        for example in top_examples(capture, [unit], arguments.n_examples)[0]
+    )
+    seeds = [{"layer": layer, "feature_idx": index}]
+    return Feature(
+        sae_id=sae.id,
+        layer=layer,
+        feature_idx=index,
+        label=capture.labels(layer).get(index),
+        top_tokens=capture.top_tokens(unit, SHOWN_TOKENS),
+        neuronpedia_url=neuronpedia_url(sae, index),
+        frequency=frequency,
+        n_firings=count,
+        max_activation=maximum,
+        promoted_tokens=lexicon_of(workspace, sae.model_id).promoted(direction, SHOWN_TOKENS),
+        examples=leading(examples, 2000 * max(8, arguments.n_examples)) if arguments.n_examples else [],
+        impact_estimate=ImpactEstimate(
+            value=frequency * magnitude * mean / rms, magnitude=magnitude, consistency=mean / rms, label=IMPACT_LABEL
+        ),
+        next="update_feature_label names it, and "
+        f"{call('run_circuit_discovery', capture_run_id=capture.record.id, mode='seeded', seed_refs=seeds)} "
+        "finds its partners.",
+    )
+
+
+def capture_of_sae(workspace: Workspace, sae: SaeRecord, preferred: str | None = None) -> CaptureView | None:
+    model = workspace.catalog.get(ModelRecord, sae.model_id)
+    return CaptureView.find(workspace, {sae.layer: sae.fingerprint}, model.fingerprint, preferred)
+
+
+def update_label(workspace: Workspace, arguments: UpdateLabel) -> LabelledFeature:
+    sae, index = workspace.catalog.get(SaeRecord, arguments.sae_id), arguments.feature_idx
+    set_label(workspace.catalog, sae, index, arguments.label)
+    capture = capture_of_sae(workspace, sae)
+    return LabelledFeature(
+        sae_id=sae.id,
+        layer=sae.layer,
+        feature_idx=index,
+        label=arguments.label if arguments.label.strip() else None,
+        top_tokens=capture.top_tokens(Unit(sae.layer, (index,)), SHOWN_TOKENS) if capture else [],
+        neuronpedia_url=neuronpedia_url(sae, index),
+    )

@@ -1,0 +1,188 @@
+"""Arguments and results of the tools that read features."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from mistudio_mcp.capture.view import UnitRef, UnitView
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, is_none
+
+
+class SearchFeatures(Paging):
+    capture_run_id: Id
+    """A completed capture. With no criterion, its most frequent features are listed."""
+    query: str | None = Field(default=None, min_length=1, max_length=200)
+    """Words to find in labels and among top tokens."""
+    text: str | None = Field(default=None, min_length=1, max_length=2500)
+    """A passage: which features fire on it, and where. This runs the model, so it waits for earlier jobs."""
+    similar_to: UnitRef | None = None
+    """Features whose directions are nearest to this unit's."""
+    contrast_capture_run_id: Id | None = None
+    """Features that fire more often in this capture than in that one."""
+    layer: Index | None = None
+    """Only this layer."""
+    max_firings: int = Field(default=3, ge=1, le=10_000)
+    """Listed for each feature, with `text`."""
+
+    @model_validator(mode="after")
+    def _one_criterion(self) -> Self:
+        if sum(map(bool, [self.query, self.text, self.similar_to, self.contrast_capture_run_id])) > 1:
+            raise ValueError("give only one of `query`, `text`, `similar_to` and `contrast_capture_run_id`")
+        return self
+
+
+class Firing(Model):
+    position: int
+    """Among the tokens as they are run, so BOS is 0."""
+    token: str
+    """The token there."""
+    activation: Number
+    """The feature's value."""
+
+
+class FoundFeature(UnitView):
+    sae_id: str
+    """For update_feature_label and save_cluster_profile."""
+    frequency: Number
+    """The share of the capture's tokens on which it fires."""
+    score: Number
+    """See `ranked_by`."""
+    firings: list[Firing] | None = Field(default=None, exclude_if=is_none)
+    """With `text`: where it fires most strongly."""
+    n_firings: int | None = Field(default=None, exclude_if=is_none)
+    """With `text`: how often it fires. Raise `max_firings` to list more."""
+    contrast_frequency: Number | None = Field(default=None, exclude_if=is_none)
+    """Its frequency in the other capture."""
+
+
+class FoundFeatures(Page):
+    features: list[FoundFeature]
+    """By descending score."""
+    ranked_by: str
+    """What the score is."""
+    note: str | None = None
+    """Anything left out."""
+
+
+class ReadPassage(Paging):
+    capture_run_id: str
+    text: str
+    layer: int | None
+    max_firings: int
+
+
+class PassageFeature(Model):
+    layer: int
+    feature_idx: int
+    firings: list[Firing]
+    n_firings: int
+
+
+class PassageFeatures(Page):
+    features: list[PassageFeature]
+    note: str | None
+
+
+class GetFeature(Arguments):
+    capture_run_id: Id
+    """A completed capture."""
+    layer: Index
+    """One of its layers."""
+    feature_idx: Index
+    """A feature of that layer's SAE."""
+    n_examples: int = Field(default=8, ge=0, le=50)
+    """How many examples to show."""
+
+
+class FeatureExample(Model):
+    text: str
+    """The context, with the firing token in [[double brackets]]."""
+    token: str
+    """The firing token."""
+    activation: Number
+    """The feature's value there."""
+    document: int
+    """The row in the dataset."""
+    position: int
+    """The token's place in its window."""
+
+
+class ImpactEstimate(Model):
+    value: Number
+    """frequency x magnitude x consistency. Compare it only among the features of one layer."""
+    magnitude: Number
+    """The mean norm that it writes when it fires, over the layer's median norm."""
+    consistency: Number
+    """Its mean activation over its root mean square: 1 if it always fires equally."""
+    label: str
+    """What kind of number this is."""
+
+
+class LabelledFeature(Result):
+    sae_id: str
+    """The SAE that has it."""
+    layer: int
+    """The block whose output the SAE reads."""
+    feature_idx: int
+    """The feature."""
+    label: str | None
+    """From update_feature_label."""
+    top_tokens: list[str]
+    """The tokens that hold most of its activation; empty if no capture has seen it fire."""
+    neuronpedia_url: str | None
+    """Its page, if the SAE is on Neuronpedia."""
+
+
+class Feature(LabelledFeature):
+    frequency: Number
+    """The share of tokens on which it fires."""
+    n_firings: int
+    """In this capture."""
+    max_activation: Number
+    """0 if it never fires."""
+    promoted_tokens: list[str]
+    """The tokens that its direction points to through the unembedding, ignoring later blocks."""
+    examples: list[FeatureExample]
+    """The strongest, one a document. Weaker firings are often about something else."""
+    impact_estimate: ImpactEstimate
+    """An estimate that runs no model."""
+
+
+class UpdateLabel(Arguments):
+    sae_id: Id
+    """The SAE that has the feature."""
+    feature_idx: Index
+    """The feature."""
+    label: str = Field(max_length=200)
+    """What you take it to mean. Empty removes the label."""
+
+
+class ClusterMember(Arguments):
+    feature_idx: Index
+    """A feature of the SAE."""
+    strength: float | None = Field(default=None, ge=-300, le=300)
+    """For steering. Default: 0.15 of its maximum in a capture."""
+    sign: Literal[1, -1] | None = None
+    """-1 subtracts it when steering."""
+    label: str | None = Field(default=None, max_length=200)
+    """Default: the feature's own label."""
+
+
+class SaveCluster(Arguments):
+    name: str = Field(min_length=1, max_length=120)
+    """What the features have in common."""
+    sae_id: Id
+    """The SAE that has them."""
+    members: list[ClusterMember] = Field(min_length=1, max_length=20)
+    """The cluster fires wherever any of them does."""
+    narrative: str | None = Field(default=None, max_length=10_000)
+    """Your notes."""
+
+
+class SavedCluster(Result):
+    cluster_profile_id: str
+    """With `layer`, this is a unit."""
+    layer: int
+    """The SAE's layer."""
+    members: list[Json]
+    """Each feature with its strength and top tokens. Check that they belong together."""

@@ -1,0 +1,1 @@
+"""What can be named and claimed. Nothing here needs torch."""

@@ -1,0 +1,163 @@
+"""Pictures, pages and graphs."""
+
+import base64
+import html
+import io
+import json
+import shutil
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from matplotlib.backends.backend_agg import RendererAgg
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from mistudio_mcp.circuits.pictures.layout import NODE_HEIGHT, NODE_WIDTH, arrange
+from mistudio_mcp.circuits.pictures.pages import as_markdown_text
+from mistudio_mcp.store.records import SaeRecord
+from tests.support import planted
+from tests.support.edges import DECOYS, WIRED
+
+LABEL = "</script><b>$x^2$</b>&amp;"
+NAME = "<img src=x onerror=alert(1)> $a$ *b* | {{c}}"
+TOKEN = "</script><i>$t$"
+
+
+@pytest.fixture
+def circuit_id(agent, files, data):
+    """A circuit whose name, narrative, label and corpus text all look like markup."""
+    model = shutil.copytree(files.model, data / "model")
+    (model / "tokenizer.json").write_text((model / "tokenizer.json").read_text().replace("w0c", TOKEN))
+    request = agent.register(model, files.saes, [text.replace("w0c", TOKEN) for text in files.texts])
+    agent.capture(request)
+    agent.sae_ids = [layer["sae_id"] for layer in request["layers"]]
+    agent.call("update_feature_label", sae_id=agent.sae_ids[0], feature_idx=0, label=LABEL)
+    circuit = agent.circuit(agent.sae_ids, [WIRED[0], WIRED[3], DECOYS[0]], name=NAME, narrative=f"# {NAME}\n- two")
+    agent.job("validate_circuit_edges", circuit_id=circuit["id"])
+    return circuit["id"]
+
+
+def rendered(agent, circuit_id, kind):
+    return Path(agent.call("render_circuit", circuit_id=circuit_id, format=kind)["path"])
+
+
+def test_the_png_is_image_content_and_draws_text_as_typed(agent, circuit_id, monkeypatch):
+    drawn, draw_text = {}, RendererAgg.draw_text
+
+    def spy(self, gc, x, y, text, font, angle, ismath=False, **options):
+        drawn[text] = ismath
+        return draw_text(self, gc, x, y, text, font, angle, ismath, **options)
+
+    monkeypatch.setattr(RendererAgg, "draw_text", spy)
+    reply = agent.portal.call(agent.client.call_tool, "render_circuit", {"circuit_id": circuit_id})
+    content = base64.b64decode(reply.content[0].data)
+    assert (reply.content[0].mime_type, Image.open(io.BytesIO(content)).format) == ("image/png", "PNG")
+    assert Path(reply.structured_content["path"]).read_bytes() == content
+    assert {LABEL, NAME, "layer 2", "causally validated (edge)", "tested, did not validate"} <= set(drawn)
+    assert any(TOKEN in text for text in drawn)
+    assert any("manifest_" in text for text in drawn)
+    assert not any(drawn.values())
+
+
+def test_the_largest_picture_fits_a_client(mined):
+    features = planted.BACKGROUND[:20]
+    keys = [
+        (a, up, b, down)
+        for a, b in combinations(range(3), 2)
+        for up in features
+        for down in features
+        if (7 * up + down) % 6 == 0
+    ]
+    assert (
+        rendered(mined, mined.circuit(mined.sae_ids, keys[:200])["id"], "png").stat().st_size * 4 / 3 < 2**20 - 10_000
+    )
+
+
+def test_the_page_works_offline_and_shows_text_as_typed(agent, circuit_id):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("Needs Chromium on PATH.")
+    path = rendered(agent, circuit_id, "html")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(offline=True)
+        requests, problems = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        for event in ("pageerror", "console", "dialog"):
+            page.on(event, lambda problem: problems.append(problem))
+        page.goto(path.as_uri())
+        panel = page.locator("section:visible")
+        assert page.title() == page.inner_text("h1") == NAME
+        assert f"# {NAME}\n- two" in panel.inner_text()
+
+        page.locator(".node", has_text=LABEL).click()
+        assert LABEL in panel.locator("h2").inner_text()
+        assert [text.strip() for text in panel.locator("mark").all_inner_texts()] == [TOKEN] * 6
+
+        middle = """path => {
+            const point = path.getPointAtLength(path.getTotalLength() / 2).matrixTransform(path.getScreenCTM());
+            return [point.x, point.y];
+        }"""
+        verdicts = []
+        for edge in page.locator(".edge .reach").all():
+            page.mouse.click(*edge.evaluate(middle))
+            assert (panel.locator("circle.null").count(), panel.locator(".effect").count()) == (20, 1)
+            verdicts.append("tested, did not validate" in panel.inner_text())
+        assert verdicts == [True, False, False]
+        assert (requests, problems, page.locator("img, b, i").count()) == ([path.as_uri()], [], 0)
+
+
+def as_shown(markdown):
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown)
+
+
+def test_the_write_up_has_all_the_evidence_and_shows_text_as_typed(agent, circuit_id):
+    faithfulness = agent.job("run_circuit_faithfulness", circuit_id=circuit_id)["manifest_id"]
+    second = agent.job("validate_circuit_edges", circuit_id=circuit_id, seed=1)["manifest_id"]
+    page = as_shown(rendered(agent, circuit_id, "markdown").read_text())
+    for text in (LABEL, NAME, TOKEN, f"# {NAME}", faithfulness, second, "necessity 1.00"):
+        assert html.escape(text, quote=False) in page
+    assert (page.count("Intervention:"), page.count("tested, did not validate")) == (6, 2)
+    assert not any(tag in page for tag in ("<img", "<b>", "<i>", "<em>"))
+
+
+@given(st.text("a1 _*`[]()<>&$|#~!\\-+=.:/", min_size=1).map(str.strip).filter(bool))
+def test_any_text_survives_markdown(text):
+    assert as_shown(as_markdown_text(text)) == f"<p>{html.escape(text, quote=False)}</p>\n"
+
+
+def test_the_neuronpedia_graph_uses_its_numbering_and_the_best_example(agent, circuit_id):
+    catalog = agent.executor.workspace.catalog
+    for layer, sae_id in enumerate(agent.sae_ids):
+        catalog.put(
+            catalog.get(SaeRecord, sae_id).model_copy(update={"neuronpedia_id": f"gpt2-small/{layer + 1}-res-jb"})
+        )
+    graph = json.loads(rendered(agent, circuit_id, "neuronpedia").read_text())
+    metadata, nodes = graph["metadata"], graph["nodes"]
+    assert (metadata["scan"], metadata["feature_details"]) == ("gpt2-small", {"neuronpedia_source_set": "res-jb"})
+    assert [(node["layer"], node["feature"]) for node in nodes[:3]] == [("1", 1), ("2", 18), ("3", 51)]
+    assert [metadata["prompt_tokens"][node["ctx_idx"]].strip() for node in nodes[:3]] == [TOKEN] * 3
+    assert nodes[0]["clerp"] == LABEL
+    assert {link[end] for link in graph["links"] for end in ("source", "target")} == {node["node_id"] for node in nodes}
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=25), st.randoms(use_true_random=False))
+def test_nodes_never_overlap_and_no_edge_passes_behind_one(layers, random):
+    pairs = [(a, b) for a in range(len(layers)) for b in range(len(layers)) if layers[a] < layers[b]]
+    edges = random.sample(pairs, min(30, len(pairs)))
+    layout = arrange(layers, edges)
+    assert [x for x, _ in layout.corners] == [layout.columns[layer] for layer in layers]
+    assert list(layout.columns.values()) == sorted(layout.columns.values())
+    for (x0, y0), (x1, y1) in combinations(layout.corners, 2):
+        assert x0 != x1 or abs(y0 - y1) >= NODE_HEIGHT
+    for (up, down), curve in zip(edges, layout.curves, strict=True):
+        assert curve[0] == pytest.approx((layout.corners[up][0] + NODE_WIDTH, layout.corners[up][1] + NODE_HEIGHT / 2))
+        assert curve[-1] == pytest.approx((layout.corners[down][0], layout.corners[down][1] + NODE_HEIGHT / 2))
+        for x, y in curve[3:-3:3]:
+            assert not any(
+                left <= x <= left + NODE_WIDTH and top <= y <= top + NODE_HEIGHT for left, top in layout.corners
+            )

@@ -1,0 +1,130 @@
+"""The runner's shortcuts against full passes, one prompt at a time."""
+
+import weakref
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BloomConfig, DynamicCache
+
+from mistudio_mcp.engine import runner as runner_module
+from mistudio_mcp.engine.interventions import Intervention
+from mistudio_mcp.engine.model import LanguageModel
+from mistudio_mcp.engine.runner import Runner, Trial
+from mistudio_mcp.errors import Refusal
+from tests.support import planted
+from tests.support.obvious import PlainModel
+from tests.support.planted import PROMPTS
+
+
+@pytest.fixture(scope="module", params=planted.FAMILIES)
+def models(request, tmp_path_factory):
+    folder = planted.save_random_model(tmp_path_factory.mktemp("model"), request.param)
+    return LanguageModel(folder, "float32", torch.device("cpu")), PlainModel(folder)
+
+
+def test_a_ragged_batch_equals_single_prompts_and_the_last_layer_is_before_the_final_norm(models):
+    for prompt, clean in zip(PROMPTS, Runner(models[0]).clean_runs(PROMPTS, range(4)), strict=True):
+        for layer, expected in enumerate(models[1].residuals(prompt)):
+            assert torch.allclose(clean.residuals[layer], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch_tokens", [2048, 30])
+def test_interventions_equal_plain_hooks_and_leave_the_cache_alone(models, batch_tokens):
+    runner, prompt = Runner(models[0]), PROMPTS[2]
+    runner.batch_tokens = batch_tokens
+    (clean,) = runner.clean_runs([prompt], [0, 1])
+    before = clean.residuals[0].clone()
+    vectors = torch.randn(2, planted.RANDOM_WIDTH, generator=torch.Generator().manual_seed(0))
+    at = (torch.tensor([2, 9]),)
+    variants = [
+        [Intervention(0, [2, 9], "subtract", vectors)],
+        [Intervention(1, [2, 9], "add", vectors[0]), Intervention(2, [2, 9], "replace", vectors)],
+    ]
+    edits = [
+        {0: lambda x: x.index_put(at, x[at] - vectors)},
+        {1: lambda x: x.index_put(at, x[at] + vectors[0]), 2: lambda x: x.index_put(at, vectors)},
+    ]
+    (reading,) = runner.read([Trial(clean, variants, 3, [9, 14])])
+    assert torch.allclose(reading.clean, models[1].residuals(prompt)[3][[9, 14]], atol=1e-4)
+    for edited, edit in zip(reading.edited, edits, strict=True):
+        assert torch.allclose(edited, models[1].residuals(prompt, edit)[3][[9, 14]], atol=1e-4)
+    assert torch.equal(clean.residuals[0], before)
+
+
+def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
+    runner, computed = Runner(models[0]), []
+    (clean,) = runner.clean_runs([PROMPTS[2]], [1])
+    handles = [
+        block.mlp.register_forward_hook(lambda _m, _i, output, n=n: computed.append((n, output.shape[1])))
+        for n, block in enumerate(models[0].blocks)
+    ]
+    runner.read([Trial(clean, [[Intervention(1, [4], "add", torch.ones(planted.RANDOM_WIDTH))]], 2, [4])])
+    for handle in handles:
+        handle.remove()
+    assert computed == [(2, 4), (2, 1)]  # The tokens before the edit, once, and then the edited one.
+
+
+def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(models, monkeypatch):
+    runner, run = Runner(models[0]), models[0].run
+    expected = runner.clean_runs(PROMPTS, [2])
+
+    def limited(capacity):
+        def limited_run(tokens, *arguments, **options):
+            if tokens.numel() > capacity:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return run(tokens, *arguments, **options)
+
+        return limited_run
+
+    monkeypatch.setattr(models[0], "run", limited(40))
+    for clean, reference in zip(runner.clean_runs(PROMPTS, [2]), expected, strict=True):
+        assert torch.allclose(clean.residuals[2], reference.residuals[2], atol=1e-4)
+    monkeypatch.setattr(models[0], "run", limited(20))
+    with pytest.raises(Refusal, match="30 tokens does not fit"):
+        runner.clean_runs(PROMPTS, [2])
+
+
+def test_an_mlp_that_adds_the_residual_itself_is_edited_before_it_does(tmp_path):
+    torch.manual_seed(0)
+    config = BloomConfig(
+        vocab_size=len(planted.VOCABULARY), hidden_size=32, n_layer=2, n_head=2, initializer_range=0.15
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    planted.save_tokenizer(tmp_path)
+    model, plain = LanguageModel(tmp_path, "float32", torch.device("cpu")), PlainModel(tmp_path)
+    for parameter in plain.blocks[0].mlp.dense_4h_to_h.parameters():
+        parameter.zero_()
+    edited = model.run(torch.tensor([PROMPTS[1]]), 1, {(0, "mlp"): torch.zeros_like})
+    assert torch.allclose(edited[0], plain.residuals(PROMPTS[1])[1], atol=1e-4)
+
+
+def test_the_cache_is_emptied_only_once_the_failed_batch_is_gone(models, monkeypatch):
+    held, alive = [], []
+
+    def run(indices):
+        batch = torch.zeros(9)
+        held.append(weakref.ref(batch))
+        if len(indices) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(runner_module, "release_cached_memory", lambda _: alive.append(held[-1]() is not None))
+    list(Runner(models[0]).in_batches([5, 5], run))
+    assert alive == [False]
+
+
+def test_running_out_of_memory_in_the_probe_is_not_taken_for_a_trait_of_the_model(files, monkeypatch):
+    def update(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(DynamicCache, "update", update)
+    with pytest.raises(torch.OutOfMemoryError):
+        LanguageModel(files.model, "float32", torch.device("cpu"))
+
+
+def test_the_unembedding_may_lie_on_another_device_than_the_final_norm(files):
+    model = LanguageModel(files.model, "float32", torch.device("cpu"))
+    model.device = torch.device("meta")
+    model._network.get_output_embeddings().original_component.weight = torch.nn.Parameter(
+        torch.empty(len(planted.VOCABULARY), planted.D_MODEL, device="meta")
+    )
+    assert model.unembedding([4, 5]).shape == (2, planted.D_MODEL)
