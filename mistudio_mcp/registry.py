@@ -31,7 +31,7 @@ JOBS = {
     "register_dataset": JobKind("assets.corpora.datasets:admit", "assets.corpora.datasets:register"),
     "train_sae": JobKind("assets.dictionaries.training:admit", "assets.dictionaries.trainer:train"),
     "start_circuit_capture": JobKind("capture.request:admit", "capture.run:capture"),
-    "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.mining.run:discover"),
+    "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.discovering:discover"),
     "run_attribution_pass": JobKind("discovery.request:admit_attribution", "discovery.attribution:attribute"),
     "validate_circuit_edges": JobKind("validation.request:admit", "validation.edges:validate"),
     "search_features": JobKind("features.search:admit_passage", "features.passage:read_passage"),

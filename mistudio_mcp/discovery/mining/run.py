@@ -1,16 +1,13 @@
 """Running discovery on a capture, and writing its report."""
 
 from mistudio_mcp.capture.links import LINK_WEIGHT
-from mistudio_mcp.capture.listing import usable_capture, why_stale
-from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.capture.listing import why_stale
 from mistudio_mcp.discovery.mining.partitions import load_partition, mediation_columns
 from mistudio_mcp.discovery.mining.persistence import skip_shares
 from mistudio_mcp.discovery.mining.significance import Findings, MiningOptions, Partition, Table, mine, replicate
-from mistudio_mcp.discovery.pairs import FORMAT_VERSION, RunView, write_pairs
-from mistudio_mcp.discovery.results import next_step
+from mistudio_mcp.discovery.pairs import FORMAT_VERSION, write_pairs
 from mistudio_mcp.discovery.schemas import (
     Caps,
-    DiscoveryResult,
     Fdr,
     NullSummary,
     Rate,
@@ -27,7 +24,6 @@ from mistudio_mcp.schema import leading, recorded
 from mistudio_mcp.store.files import require_disk_space
 from mistudio_mcp.store.records import DiscoveryRecord, new_id
 
-FIRST_CANDIDATES = 10
 SHOWN_SEEDS = 30
 NULLS = {
     "same": "within-document circular shift",
@@ -35,29 +31,7 @@ NULLS = {
 }
 
 
-def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
-    capture = CaptureView(job.workspace, usable_capture(job.workspace, arguments.capture_run_id, arguments.force))
-    scope = Scope.of(capture, arguments)
-    record = _earlier_run(scope, arguments) or _mined(job, scope, arguments)
-    job.seal()
-    job.keep(record := job.catalog.get_if_present(DiscoveryRecord, record.id) or record)
-    run = RunView(job.workspace, record)
-    return DiscoveryResult(
-        run_id=record.id,
-        report=Report.model_validate(record.report),
-        candidates=leading(map(run.describe, run.first(FIRST_CANDIDATES)), 9000),
-        total=record.n_candidates,
-        next=next_step(record),
-    )
-
-
-def _earlier_run(scope: Scope, arguments: RunDiscovery) -> DiscoveryRecord | None:
-    """Mining gives the same pairs again, so a repeated call only has to show their evidence as it now stands."""
-    runs = scope.capture.workspace.catalog.find(DiscoveryRecord, capture_run_id=scope.capture.record.id)
-    return next((r for r in runs if (r.arguments, r.clusters) == (recorded(arguments), scope.numbering.clusters)), None)
-
-
-def _mined(job: Job, scope: Scope, arguments: RunDiscovery) -> DiscoveryRecord:
+def mine_capture(job: Job, scope: Scope, arguments: RunDiscovery) -> DiscoveryRecord:
     capture = scope.capture
     job.progress(0.02, "Reading events.")
     partition = load_partition(scope, False, arguments.positions)
