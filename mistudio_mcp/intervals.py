@@ -1,11 +1,11 @@
 """95% intervals over examples, and the floor that rounding sets."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special
+
+from mistudio_mcp.schema import Array
 
 RESAMPLES = 2000
 NOISE_DEVIATIONS = 3
@@ -13,23 +13,23 @@ NOISE_DEVIATIONS = 3
 Interval = tuple[float, float]
 
 
-def mean_interval(values: NDArray[Any]) -> Interval:
+def mean_interval(values: Array) -> Interval:
     """Student's, for two values or more."""
     mean, n = float(values.mean()), len(values)
     margin = float(special.stdtrit(n - 1, 0.975) * values.std(ddof=1) / n**0.5)
     return mean - margin, mean + margin
 
 
-def interval_if_several(values: NDArray[Any]) -> Interval | None:
+def interval_if_several(values: Array) -> Interval | None:
     return mean_interval(values) if len(values) > 1 else None
 
 
-def noise_floor(changes: NDArray[Any], n: int) -> float:
+def noise_floor(changes: Array, n: int) -> float:
     """How far rounding can move a mean of `n` differences, given some single differences that it alone has made."""
     return NOISE_DEVIATIONS * float(np.sqrt(np.mean(np.square(changes)) / n))
 
 
-def bootstrap_interval(statistic: Callable[[NDArray[Any]], NDArray[Any]], n: int, seed: int) -> Interval | None:
+def bootstrap_interval(statistic: Callable[[Array], Array], n: int, seed: int) -> Interval | None:
     """Percentile bootstrap. `statistic` takes indices, [resamples, n]. None if it is undefined on them all."""
     with np.errstate(all="ignore"):
         values = statistic(np.random.default_rng(seed).integers(n, size=(RESAMPLES, n)))
@@ -39,5 +39,5 @@ def bootstrap_interval(statistic: Callable[[NDArray[Any]], NDArray[Any]], n: int
     return float(low), float(high)
 
 
-def ratio_interval(numerator: NDArray[Any], denominator: NDArray[Any], seed: int) -> Interval | None:
+def ratio_interval(numerator: Array, denominator: Array, seed: int) -> Interval | None:
     return bootstrap_interval(lambda at: numerator[at].sum(1) / denominator[at].sum(1), len(numerator), seed)

@@ -1,8 +1,11 @@
 """What the arguments and results of every stage have in common."""
 
-from collections.abc import Iterable, Sized
-from typing import Annotated, Any, TypeVar
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sized
+from typing import Annotated, Any, Literal, TypeVar
 
+from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
@@ -12,10 +15,16 @@ LARGEST_PAGE_CHARACTERS = 45_000
 
 Item = TypeVar("Item")
 Json = dict[str, Any]
+Array = NDArray[Any]
+Progress = Callable[[float], None]
+"""Takes the share of some work that is done, and raises if it is no longer wanted."""
+Metric = Literal["logit_diff", "prob_diff", "log_prob"]
 Id = Annotated[str, Field(min_length=1, max_length=100)]
 Name = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]*$")]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Unlisted = Annotated[Item | None, Field(json_schema_extra={"unlisted": True})]
+"""An argument that is only stored, checked or filled in. It is accepted, and takes no room in the list of tools."""
 
 
 def rounded(value: float) -> float:
@@ -51,9 +60,9 @@ class Page(Result):
 
 class Paging(Arguments):
     limit: int = Field(default=20, ge=1, le=500)
-    """The most items to return. A page also ends when it gets long; see `next_offset`."""
+    """The most items; see `next_offset`."""
     offset: Index = 0
-    """Items to skip."""
+    """To skip."""
 
     @property
     def span(self) -> slice:
@@ -100,3 +109,7 @@ def _placeholder(value: Sized) -> str:
 def call(tool: str, **arguments: object) -> str:
     """A tool call written out for a `next` field or an error."""
     return f"{tool}({', '.join(f'{name}={to_json(value).decode()}' for name, value in arguments.items())})"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

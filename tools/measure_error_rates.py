@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.discovery.mining.counting import Firings
 from mistudio_mcp.discovery.mining.partitions import load_partition
 from mistudio_mcp.discovery.mining.significance import MiningOptions, Partition, mine
 from mistudio_mcp.discovery.pairs import RunView
-from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.scope import Numbering, Scope
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.experiments.corpus import Sampler
 from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace
-from mistudio_mcp.validation.experiment import Experiment
-from mistudio_mcp.validation.request import Target
+from mistudio_mcp.validation.edge_test import EdgeTest
+from mistudio_mcp.validation.request import ChosenEdge
 from mistudio_mcp.validation.schemas import ValidateEdges
 from mistudio_mcp.validation.suppression import suppress
 
@@ -31,14 +31,13 @@ from mistudio_mcp.validation.suppression import suppress
 def seeds_with_findings(capture: CaptureView, n_seeds: int, positions: str, side: int) -> int:
     """Mines the lowest two layers with one of them shifted at random within each window."""
     real = load_partition(Scope(Numbering(capture, {}), []), False, positions)
-    text, layers = real.text, {layer: real.layers[layer] for layer in capture.layers[:2]}
-    moved = capture.layers[side]
+    text, layers = real.text, {number: real.saes[number] for number in (0, 1)}
     lengths, starts = np.diff(text.starts), text.starts[text.window_of]
     found = 0
     for seed in range(n_seeds):
         offsets = np.random.default_rng(seed).integers(lengths)[text.window_of]
         order = starts + (np.arange(text.n_tokens) - starts + offsets) % lengths[text.window_of]
-        shifted = Partition(text, layers | {moved: Firings(layers[moved].by_token[order])}, real.links)
+        shifted = Partition(text, layers | {side: Firings(layers[side].by_token[order])}, real.links)
         found += len(mine(shifted, MiningOptions(null_shuffles=2)).survivors["up"]) > 0
     return found
 
@@ -46,26 +45,25 @@ def seeds_with_findings(capture: CaptureView, n_seeds: int, positions: str, side
 def passing_shams(run: RunView, n_edges: int) -> tuple[int, int]:
     """Tests the top edges with the upstream feature's direction swapped for that of an unrelated feature."""
     capture, cpu = run.capture, torch.device("cpu")
-    workspace, sampler = capture.workspace, EdgeSampler(capture)
+    workspace, sampler = capture.workspace, Sampler(capture)
     model = workspace.catalog.get(ModelRecord, capture.record.model_id)
-    runner = Runner(LanguageModel(Path(model.weights_folder), model.dtype, cpu))
-    saes = {n: SaeAdapter.load(workspace.folder(capture.sae(n)), capture.sae(n).centered, cpu) for n in capture.layers}
+    records = map(capture.registered, capture.saes)
+    saes = {sae.dictionary: SaeAdapter.load(workspace.folder(sae), sae.centered, cpu) for sae in records}
+    runner = Runner(LanguageModel(Path(model.weights_folder), model.dtype, cpu), saes)
     verdicts = []
     for pair in run.first(n_edges):
-        test = Experiment.plan(
-            sampler, Target(pair.edge, pair.type, pair.standing), ValidateEdges(run_id=run.record.id)
+        test = EdgeTest.plan(
+            sampler, ChosenEdge(pair.edge, pair.claim, pair.type, pair.standing), ValidateEdges(run_id=run.record.id)
         )
         if test.obstacle:
             continue
         others = sampler.controls(pair.edge, 40, np.random.default_rng(pair.rank))
         unrelated = np.random.default_rng(pair.rank).choice(sorted(set(others) - set(test.design.null_features)))
-        sae, feature = saes[pair.edge.up.layer], pair.edge.up.features[0]
+        sae, feature = saes[pair.edge.up.sae], pair.edge.up.index
         real = sae.decoder
         sae.decoder = real.clone()
         sae.decoder[feature] = real[unrelated] * real[feature].norm() / real[unrelated].norm()
-        verdicts.append(
-            replace(test, measured=suppress(runner, saes, test.design, test.prompts, lambda _: None)).passed
-        )
+        verdicts.append(replace(test, measured=suppress(runner, test.design, test.prompts, lambda _: None)).passed)
         sae.decoder = real
     return sum(map(bool, verdicts)), len(verdicts)
 

@@ -30,14 +30,14 @@ manifest = bench.manifest(
 
 model = AutoModelForCausalLM.from_pretrained(recipe.model.weights_folder, dtype=torch.float32)
 tokenizer, steering = AutoTokenizer.from_pretrained(recipe.model.weights_folder), {"dial": 0}
-for layer, sae in recipe.saes.items():
+for sae in recipe.saes:
     decoder = SaeAdapter.load(bench.workspace.folder(sae), sae.centered, torch.device("cpu")).decoder
-    vector = sum(row["strength"] * decoder[row["feature_idx"]] for row in recipe.strengths if row["layer"] == layer)
+    vector = sum(size * decoder[node.index] for node, size in recipe.strengths.items() if node.sae == sae.dictionary)
 
     def add(_module: object, _inputs: object, output: torch.Tensor, vector: torch.Tensor = vector) -> None:
         output[:, int(output.shape[1] > 1) :] += steering["dial"] * vector
 
-    model.get_submodule(recipe.model.blocks_path)[layer].register_forward_hook(add)
+    model.get_submodule(recipe.model.blocks_path)[sae.layer].register_forward_hook(add)
 
 started, equal = time.perf_counter(), 0
 for transcript, tokens in zip(manifest["transcripts"], manifest["prompt_tokens"], strict=True):

@@ -22,7 +22,7 @@ from mistudio_mcp.store.records import (
 from mistudio_mcp.store.workspace import Workspace
 
 _LISTED: tuple[type[Record], ...] = (ModelRecord, SaeRecord, DatasetRecord, ClusterRecord, BehaviorRecord)
-_INTERNAL = {"files", "source_files", "weights_folder", "blocks_path", "has_layer_norm", "replaced_by"}
+_INTERNAL = {"files", "source_files", "weights_folder", "blocks_path", "has_layer_norm", "n_neurons", "replaced_by"}
 
 
 def list_assets(workspace: Workspace, arguments: ListAssets, device: str) -> Assets:
@@ -64,7 +64,7 @@ def _describe(workspace: Workspace, record: Record) -> Json:
             {key: member[key] for key in ("feature_idx", "strength", "sign")} for member in definition["members"]
         ]
         asset |= {"name": definition["name"], "narrative": definition["narrative"], "members": members}
-        asset["layer"] = definition["sae"]["layer"]
+        asset |= {"layer": definition["sae"]["layer"], "node": f"cluster:{record.id}"}
     return asset
 
 

@@ -1,6 +1,6 @@
 """What a manifest says about its model and SAEs, finding them again from that, and storing the manifest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -13,15 +13,13 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, Model, Number, abridged, call, recorded
 from mistudio_mcp.store.catalog import Catalog
-from mistudio_mcp.store.manifests import write_manifest
+from mistudio_mcp.store.manifests import Origin, Payload, write_manifest
 from mistudio_mcp.store.records import METHODS_REVISION, ManifestRecord, ModelRecord, SaeRecord
 
 if TYPE_CHECKING:
     from mistudio_mcp.engine.runner import Runner
-    from mistudio_mcp.engine.sae import SaeAdapter
 
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "sae-lens", "numpy")
-_SAE_FIELDS = {"id", "layer", "hook_name", "source", "sae_name", "fingerprint", "centered"}
 
 
 class Delta(Model):
@@ -37,37 +35,41 @@ class Delta(Model):
     """Whether the new figures lead to the recorded verdict."""
 
 
-def describe_assets(model: ModelRecord, saes: Sequence[SaeRecord]) -> Json:
-    return {
-        "model": model.model_dump(include={"id", "source", "revision", "dtype", "fingerprint"}),
-        "saes": [sae.model_dump(include=_SAE_FIELDS) for sae in saes],
-    }
+def describe_assets(model: ModelRecord, saes: Iterable[SaeRecord]) -> Origin:
+    return Origin.model_validate({"model": model, "saes": list(saes)}, from_attributes=True)
 
 
-def find_assets(catalog: Catalog, provenance: Json) -> tuple[ModelRecord, list[SaeRecord]]:
-    wanted = provenance["model"]
-    models = catalog.find(ModelRecord, fingerprint=wanted["fingerprint"], dtype=wanted["dtype"])
+def find_assets(catalog: Catalog, provenance: Origin) -> tuple[ModelRecord, list[SaeRecord]]:
+    wanted = provenance.model
+    models = catalog.find(ModelRecord, fingerprint=wanted.fingerprint, dtype=wanted.dtype)
     if not models:
-        arguments = {name: wanted[name] for name in ("source", "revision", "dtype") if wanted[name]}
+        arguments = wanted.model_dump(include={"source", "revision", "dtype"}, exclude_none=True)
         raise Refusal(f"The manifest's model is not registered. Call {call('register_model', **arguments)}.")
     saes = []
-    for sae in provenance["saes"]:
-        found = catalog.find(SaeRecord, fingerprint=sae["fingerprint"])
+    for sae in provenance.saes:
+        found = catalog.find(SaeRecord, fingerprint=sae.fingerprint)
         if not found:
-            origin = " ".join(filter(None, [sae["source"], sae["sae_name"]])) or "train_sae"
+            origin = " ".join(filter(None, [sae.source, sae.sae_name])) or "train_sae"
             raise Refusal(
-                f"The manifest's SAE for layer {sae['layer']} (fingerprint {sae['fingerprint']}, from {origin}) "
+                f"The manifest's SAE for layer {sae.layer} (fingerprint {sae.fingerprint}, from {origin}) "
                 "is not registered. Register the same weights again."
             )
-        saes.append(next((record for record in found if record.id == sae["id"]), found[0]))
+        saes.append(next((record for record in found if record.id == sae.id), found[0]))
     return models[0], saes
 
 
-def load_assets(job: Job, provenance: Json) -> tuple["Runner", dict[int, "SaeAdapter"]]:
+def load_runner(job: Job, model: ModelRecord, saes: Iterable[SaeRecord] = ()) -> "Runner":
     from mistudio_mcp.engine.runner import Runner
 
+    job.progress(0.01, "Loading the model.")
+    return Runner(load_model(job, model), {sae.dictionary: load_sae(job, sae) for sae in saes})
+
+
+def runner_for(job: Job, provenance: Origin) -> "Runner":
+    """Its SAEs go by the ids that they had then, under which the manifest names its nodes."""
     model, saes = find_assets(job.catalog, provenance)
-    return Runner(load_model(job, model)), {sae.layer: load_sae(job, sae) for sae in saes}
+    runner = load_runner(job, model, saes)
+    return type(runner)(runner.model, {sae.dictionary: runner.saes[sae.dictionary] for sae in provenance.saes})
 
 
 def keep_manifest(
@@ -75,28 +77,23 @@ def keep_manifest(
     manifest_id: str,
     kind: str,
     arguments: BaseModel,
-    provenance: Json,
-    sections: Json,
-    summary: Json,
+    payload: Payload,
+    headline: Json | None = None,
     discovery_run_id: str | None = None,
     circuit_id: str | None = None,
 ) -> None:
-    """Seals the job. `summary` is what lists show."""
+    """Writes the files, and only then seals the job. Lists show `headline`, or else the payload's summary."""
     versions = {"mistudio-mcp": __version__, **{name: version(name) for name in _LIBRARIES}}
-    provenance = provenance | {
-        "device": str(job.device.device),
-        "versions": versions,
-        "methods_revision": METHODS_REVISION,
-    }
-    payload = {"config": arguments.model_dump(mode="json"), "provenance": provenance, **sections}
+    here = {"device": str(job.device.device), "versions": versions, "methods_revision": METHODS_REVISION}
+    payload.config, payload.provenance = arguments.model_dump(mode="json"), payload.provenance.model_copy(update=here)
     record = ManifestRecord(
         id=manifest_id,
         arguments=abridged(recorded(arguments)),
         manifest_kind=kind,
         sha256=write_manifest(job.staging(manifest_id), manifest_id, kind, payload),
-        fingerprints=[asset["fingerprint"] for asset in [provenance["model"], *provenance["saes"]]],
+        fingerprints=[payload.provenance.model.fingerprint, *(sae.fingerprint for sae in payload.provenance.saes)],
         discovery_run_id=discovery_run_id,
         circuit_id=circuit_id,
-        summary=summary,
+        summary=headline or payload.summary,
     )
     job.keep(record)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 
 def align(prompt: Sequence[int], other: Sequence[int], width: int) -> Array:

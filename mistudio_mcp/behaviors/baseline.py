@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from mistudio_mcp.behaviors.schemas import Behavior
+from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.engine.precision import dithers
-from mistudio_mcp.engine.readout import Metric, Question
+from mistudio_mcp.engine.readout import Question
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sites import Patch
-from mistudio_mcp.engine.sweeps import EMBEDDING, Outcome, Sweeper
+from mistudio_mcp.engine.scoring import Outcome, Scorer
 from mistudio_mcp.graph.evidence import UNRESOLVED
+from mistudio_mcp.graph.sites import EMBEDDINGS
 from mistudio_mcp.intervals import mean_interval, noise_floor
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array, Metric
 
 TOP = 10
 OTHER_PROMPTS = 3
@@ -36,25 +37,25 @@ def questions(behavior: Behavior, counterfactual: bool = False) -> list[Question
 
 class Baseline:
     def __init__(self, runner: Runner, behavior: Behavior) -> None:
-        self.sweeper = Sweeper(runner, questions(behavior), behavior.metric)
-        self.counterfactual_sweeper = (
-            Sweeper(runner, questions(behavior, True), behavior.metric) if behavior.has_counterfactuals else None
+        self.scorer = Scorer(runner, questions(behavior), behavior.metric)
+        self.counterfactual_scorer = (
+            Scorer(runner, questions(behavior, True), behavior.metric) if behavior.has_counterfactuals else None
         )
         self._runner, self._behavior = runner, behavior
 
-    @cached_property
+    @property
     def clean(self) -> Outcome:
-        return self.sweeper.clean()
+        return self.scorer.clean
 
-    @cached_property
+    @property
     def counterfactual(self) -> Outcome | None:
-        return self.counterfactual_sweeper.clean() if self.counterfactual_sweeper else None
+        return self.counterfactual_scorer.clean if self.counterfactual_scorer else None
 
     @cached_property
     def _gains(self) -> Array:
         if self._behavior.metric != "log_prob":
             return self.clean.score
-        floor = self.counterfactual.score if self.counterfactual else -math.log(len(self.sweeper.model.tokenizer))
+        floor = self.counterfactual.score if self.counterfactual else -math.log(len(self.scorer.model.tokenizer))
         gains: Array = self.clean.score - floor
         return gains
 
@@ -66,7 +67,7 @@ class Baseline:
 
     @cached_property
     def _ranks(self) -> list[list[list[int]]]:
-        return self.sweeper.answer_ranks(TOP)
+        return self.scorer.answer_ranks(TOP)
 
     @property
     def accuracy(self) -> float:
@@ -81,19 +82,19 @@ class Baseline:
     @cached_property
     def noise_floor(self) -> float | None:
         """Of a mean over all examples. None in float32."""
-        if not self.sweeper.model.is_half_precision:
+        if not self.scorer.model.is_half_precision:
             return None
-        sweeper = Sweeper(self._runner, [self.sweeper.questions[n] for n in self._sample], self._behavior.metric)
-        embedding = sweeper.record([EMBEDDING])[1][EMBEDDING]
-        everywhere = torch.ones_like(embedding[..., 0], dtype=torch.bool)
-        variants = [[Patch(EMBEDDING, everywhere, change, "add")] for change in dithers(embedding, sweeper.model.dtype)]
-        clean, *dithered = (outcome.score for outcome in sweeper.sweep([[], *variants], lambda _: None))
-        return noise_floor(np.array(dithered) - clean, len(self._behavior.items))
+        scorer = Scorer(self._runner, [self.scorer.questions[n] for n in self._sample], self._behavior.metric)
+        changes = dithers(scorer.record([EMBEDDINGS])[EMBEDDINGS], scorer.model.dtype)
+        dithered = scorer.outcomes([[Edit(EMBEDDINGS, torch.ones_like(scorer.tokens), "add", c)] for c in changes])
+        return noise_floor(
+            np.array([outcome.score for outcome in dithered]) - scorer.clean.score, len(self._behavior.items)
+        )
 
     @cached_property
     def _shared_start(self) -> int:
         """Tokens that all answers begin with are the form of the reply, and say nothing of the task."""
-        answers: Any = [answer for question in self.sweeper.questions for answer in question.answers]
+        answers: Any = [answer for question in self.scorer.questions for answer in question.answers]
         return n if (n := len(commonprefix(answers))) < min(map(len, answers)) else 0
 
     @property
@@ -135,7 +136,7 @@ class Baseline:
         """Of each sampled answer that has one, the first token outside the top ten, after all that precedes it."""
         found = []
         for number in self._sample:
-            question, start = self.sweeper.questions[number], self._shared_start
+            question, start = self.scorer.questions[number], self._shared_start
             ranks, answer = min(zip(self._ranks[number], question.answers, strict=True))
             if (step := next((n for n in range(start, len(ranks)) if ranks[n] >= TOP), None)) is not None:
                 found.append((question.prompt + answer[:step], answer[step]))
@@ -155,10 +156,10 @@ class Baseline:
 
     def _margins_over_other_prompts(self) -> Array:
         """For each sampled example that has others with another answer."""
-        rng, everything, moved = np.random.default_rng(0), self.sweeper.questions, dict[int, list[Question]]()
+        rng, everything, moved = np.random.default_rng(0), self.scorer.questions, dict[int, list[Question]]()
         for number in self._sample:
             own = everything[number]
-            room = self.sweeper.model.context_size + 1 - max(map(len, own.answers))
+            room = self.scorer.model.context_size + 1 - max(map(len, own.answers))
             prompts = [other.prompt for other in everything if other.answers != own.answers]
             if prompts := [prompt for prompt in prompts if len(prompt) <= room]:
                 moved[number] = [replace(own, prompt=prompts[n]) for n in rng.permutation(len(prompts))[:OTHER_PROMPTS]]
@@ -167,7 +168,7 @@ class Baseline:
         return np.array([self.clean.score[n] - np.mean([next(scores) for _ in some]) for n, some in moved.items()])
 
     def _scores(self, asked: list[Question], metric: Metric) -> Array:
-        return Sweeper(self._runner, asked, metric).clean().score
+        return Scorer(self._runner, asked, metric).clean.score
 
 
 def _is_positive(values: Array) -> bool:

@@ -31,7 +31,7 @@ def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
         model_id=arguments.model_id,
         metric=behavior.metric,
         n_examples=len(behavior.items),
-        n_tokens=baseline.sweeper.readout.tokens.numel(),
+        n_tokens=baseline.scorer.tokens.numel(),
         shortest_prompt=min(len(item.prompt) for item in behavior.items),
         clean=rounded(baseline.clean.score.mean()),
         counterfactual=rounded(baseline.counterfactual.score.mean()) if baseline.counterfactual else None,

@@ -10,13 +10,13 @@ import numpy as np
 from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
 from mistudio_mcp.behaviors.cases import Case
 from mistudio_mcp.behaviors.files import ExampleFile, read_examples
-from mistudio_mcp.behaviors.schemas import MAX_EXAMPLES, Behavior, DefineBehavior, Item, Metric
+from mistudio_mcp.behaviors.schemas import MAX_EXAMPLES, Behavior, DefineBehavior, Item
 from mistudio_mcp.behaviors.templates import BUILTINS, generate
 from mistudio_mcp.behaviors.tokens import ChatFormat, Speller, token_id
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission
-from mistudio_mcp.store.files import digest
+from mistudio_mcp.schema import Metric, digest
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace
 

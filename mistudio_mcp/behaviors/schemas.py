@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.schema import Arguments, Id, Json, Model, Name, Number, Result, Seed, is_none
+from mistudio_mcp.schema import Arguments, Id, Json, Metric, Model, Name, Number, Result, Seed, is_none
 
 MAX_EXAMPLES = 2000
 
-Metric = Literal["logit_diff", "prob_diff", "log_prob"]
+Ablation = Literal["mean", "resample", "zero"]
 Builtin = Literal["ioi", "greater_than", "induction"]
 Column = Annotated[str, Field(max_length=1000)]
 Text = Annotated[str, Field(max_length=100_000)]

@@ -11,10 +11,11 @@ from itertools import count
 import numpy as np
 
 from mistudio_mcp.assets.models.lexicon import Lexicon
-from mistudio_mcp.behaviors.schemas import Builtin, Item, Metric
+from mistudio_mcp.behaviors.schemas import Builtin, Item
 from mistudio_mcp.behaviors.tokens import continuation
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.schema import Metric
 
 ATTEMPTS_PER_EXAMPLE = 30
 

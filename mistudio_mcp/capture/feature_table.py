@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from mistudio_mcp.store.events import Array, EventStore
-from mistudio_mcp.store.records import CapturedLayer
+from mistudio_mcp.schema import Array
+from mistudio_mcp.store.events import EventStore
+from mistudio_mcp.store.records import CapturedSae
 
 TOP_TOKENS = 10
 STRONGEST_EVENTS = 24
@@ -33,12 +34,12 @@ class _Strongest:
         self.rows = [column[order[rank < STRONGEST_EVENTS]] for column in rows]
 
 
-def summarize_features(store: EventStore, layer: CapturedLayer, n_shards: int, vocabulary: Sequence[str]) -> None:
+def summarize_features(store: EventStore, layer: CapturedSae, n_shards: int, vocabulary: Sequence[str]) -> None:
     """Writes what reads need, so that they scan no events. Top tokens hold most of a feature's summed activation."""
     n = layer.n_features
     events, squares, maximum = np.zeros(n, np.int64), np.zeros(n), np.zeros(n, np.float32)
     mass, strongest = sparse.csr_array((n, len(vocabulary))), _Strongest(n)
-    for tokens, columns in store.events(layer.layer, n_shards, ["feature", "value"]):
+    for tokens, columns in store.events(layer.stored_as, n_shards, ["feature", "value"]):
         feature, value = columns["feature"], columns["value"].astype(np.float64)
         events += np.bincount(feature, minlength=n)
         squares += np.bincount(feature, value**2, minlength=n)
@@ -59,5 +60,5 @@ def summarize_features(store: EventStore, layer: CapturedLayer, n_shards: int, v
         "max": maximum,
         "top_tokens": pa.array([top_tokens(feature) for feature in range(n)], pa.list_(pa.string())),
     }
-    store.write_features(layer.layer, table)
-    store.write_strongest(layer.layer, *strongest.rows)
+    store.write_features(layer.stored_as, table)
+    store.write_strongest(layer.stored_as, *strongest.rows)

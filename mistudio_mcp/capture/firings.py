@@ -6,7 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.store.events import COUNTED, Array, Windows
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.schema import Array
+from mistudio_mcp.store.events import COUNTED, Windows
 
 
 def usable_tokens(capture: CaptureView) -> Array:
@@ -27,13 +29,13 @@ def repeated_contexts(windows: Windows, chosen: Array) -> Array:
     return repeats
 
 
-def load_firings(capture: CaptureView, layer: int, keep: Array) -> sparse.csr_array:
+def load_firings(capture: CaptureView, sae: Dictionary, keep: Array) -> sparse.csr_array:
     """Which feature fires on which of the tokens marked in `keep`: [kept tokens, features]."""
-    captured = capture.record.at(layer)
+    captured = capture.captured[sae]
     per_token = np.zeros(len(keep), np.int32)
     features = np.empty(captured.events, np.int32)
     filled = 0
-    for tokens, columns in capture.store.events(layer, capture.record.n_shards, ["feature"]):
+    for tokens, columns in capture.store.events(captured.stored_as, capture.record.n_shards, ["feature"]):
         wanted = keep[tokens]
         if kept := int(wanted.sum()):
             features[filled : filled + kept] = columns["feature"][wanted]

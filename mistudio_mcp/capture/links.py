@@ -8,8 +8,8 @@ import numpy as np
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import call
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.graph.claims import Head
+from mistudio_mcp.schema import Array, call
 
 LINK_WEIGHT = 0.2
 HEAD_BASE = 1024
@@ -17,8 +17,6 @@ HEAD_BASE = 1024
 CONTEXT_TOKENS = 6
 LONGEST_GAP = 100
 """Characters."""
-
-Head = tuple[int, int]
 
 
 def head_of(code: int) -> Head:

@@ -1,21 +1,15 @@
 """Listing captures, and telling whether one can be used."""
 
-from mistudio_mcp.assets.dictionaries.registered import why_outdated
 from mistudio_mcp.capture.schemas import Captures, CaptureSummary, LayerSummary
-from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.capture.view import CaptureView, why_stale
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Paging, call
 from mistudio_mcp.store.events import EventStore
-from mistudio_mcp.store.records import CaptureRecord, SaeRecord
+from mistudio_mcp.store.records import CaptureRecord
 from mistudio_mcp.store.workspace import Workspace
 
 _COPIED = {"id", "split", "created_at", "model_id", "dataset_id", "n_documents", "n_tokens", "attention"}
-
-
-def why_stale(workspace: Workspace, capture: CaptureRecord) -> str | None:
-    saes = (workspace.catalog.get(SaeRecord, layer.sae_id) for layer in capture.layers)
-    return next((reason for sae in saes if (reason := why_outdated(workspace, sae))), None)
 
 
 def usable_capture(workspace: Workspace, capture_id: str, force: bool) -> CaptureRecord:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +15,14 @@ from mistudio_mcp.capture.quality import with_quality
 from mistudio_mcp.capture.recorder import Recorder
 from mistudio_mcp.capture.request import CaptureRequest
 from mistudio_mcp.capture.schemas import Estimate
+from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sae import OUTLIER_FACTOR, SaeAdapter
+from mistudio_mcp.engine.sae import SaeAdapter, outlier_norm
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.store.events import Windows
-from mistudio_mcp.store.records import CapturedLayer, SaeRecord
+from mistudio_mcp.graph.sites import Site
+from mistudio_mcp.schema import Array, Progress
+from mistudio_mcp.store.events import Windows, stored_name
+from mistudio_mcp.store.records import CapturedSae, SaeRecord
 
 PROBE_TOKENS = 4096
 MIN_PROBE_WINDOWS = 8
@@ -31,53 +33,50 @@ BYTES_PER_FEATURE = 40
 
 @dataclass(frozen=True)
 class Pilot:
-    layers: list[CapturedLayer]
+    layers: list[CapturedSae]
     """With the quality measured on the probe, and the events projected to the whole capture."""
     estimate: Estimate
 
 
-def run_probe(
-    request: CaptureRequest,
-    runner: Runner,
-    saes: Mapping[int, SaeAdapter],
-    windows: Windows,
-    progress: Callable[[float], None],
-) -> Pilot:
+def run_probe(request: CaptureRequest, runner: Runner, windows: Windows, progress: Progress) -> Pilot:
     order = np.random.default_rng([request.arguments.seed, 2]).permutation(len(windows))
     enough = int(np.searchsorted(np.cumsum(np.diff(windows.starts)[order]), PROBE_TOKENS)) + 1
     chosen = sorted(order[: max(enough, MIN_PROBE_WINDOWS)].tolist())
-    residuals = _ordinary_residuals(runner, [windows.tokens(window) for window in chosen], list(saes))
-    medians = {layer: float(rows.norm(dim=-1).median()) for layer, rows in residuals.items()}
-    limits = {layer: OUTLIER_FACTOR * median for layer, median in medians.items()}
-    counted = torch.stack([rows.norm(dim=-1) <= limits[layer] for layer, rows in residuals.items()]).all(0)
+    saes = {record.dictionary: record for record in request.saes}
+    residuals = _ordinary_residuals(runner, [windows.tokens(window) for window in chosen], [sae.site for sae in saes])
+    norms = {site: rows.norm(dim=-1) for site, rows in residuals.items()}
+    counted = torch.stack([own <= outlier_norm(own) for own in norms.values()]).all(0)
     layers = [
-        CapturedLayer(
-            layer=sae.layer,
+        CapturedSae(
+            layer=record.layer,
             sae_id=sae.id,
             sae_fingerprint=sae.fingerprint,
-            n_features=sae.n_features,
+            stored_as=stored_name(sae, list(saes)),
+            n_features=record.n_features,
             threshold=request.arguments.epsilon
-            * _median_activation(sae, saes[sae.layer], residuals[sae.layer][counted]),
-            median_norm=medians[sae.layer],
-            outlier_norm=limits[sae.layer],
+            * _median_activation(record, runner.saes[sae], residuals[sae.site][counted]),
+            median_norm=float(norms[sae.site].median()),
+            outlier_norm=outlier_norm(norms[sae.site]),
         )
-        for sae in request.saes
+        for sae, record in saes.items()
     ]
     progress(0.5)
 
     started = time.perf_counter()
-    recorder = Recorder(runner, saes, layers, request.attention, windows)
+    recorder = Recorder(runner, layers, request.attention, windows)
     shard = recorder.record(chosen, lambda fraction: progress(0.5 + fraction / 2))
     size = shard.encoded_bytes()
     seconds = time.perf_counter() - started
 
     growth = len(windows.token_ids) / len(shard.tokens["window"])
-    layers = [with_quality(layer, shard.sums[str(layer.layer)]) for layer in layers]
+    layers = [with_quality(layer, shard.sums[layer.stored_as]) for layer in layers]
     for layer, sae in zip(layers, request.saes, strict=True):
         layer.events = round(layer.events * growth)
         explained, wanted = layer.variance_explained, request.arguments.min_variance_explained
         if wanted and explained is not None and explained < wanted:
-            mismatch = _likely_mismatch(request, sae, saes[sae.layer], residuals[sae.layer][counted])
+            mismatch = _likely_mismatch(
+                request, sae, runner.saes[sae.dictionary], residuals[sae.dictionary.site][counted]
+            )
             raise Refusal(
                 f"SAE {sae.id} explains {explained:.0%} of the variance at layer {sae.layer}, under the "
                 f"{wanted:.0%} required. {mismatch} To capture anyway, lower min_variance_explained."
@@ -93,10 +92,10 @@ def run_probe(
     return Pilot(layers, estimate)
 
 
-def _ordinary_residuals(runner: Runner, sequences: list[np.ndarray], layers: list[int]) -> dict[int, Tensor]:
-    batches = list(runner.scan(sequences, layers, runner.ordinary_residuals))
-    residuals = {layer: torch.cat([batch[layer] for batch in batches]) for layer in layers}
-    if not len(residuals[layers[0]]):
+def _ordinary_residuals(runner: Runner, sequences: list[Array], sites: list[Site]) -> dict[Site, Tensor]:
+    batches = list(runner.scan(Prompts(sequences, sites[-1].layer), sites, runner.ordinary_rows))
+    residuals = {site: torch.cat([batch[site] for batch in batches]) for site in sites}
+    if not len(residuals[sites[0]]):
         raise Refusal("The dataset has only special or unknown tokens for this model. Register other text.")
     if not all(math.isfinite(float(rows.abs().max())) for rows in residuals.values()):
         raise Refusal('The model overflowed on this text. Register it with dtype="float32".')

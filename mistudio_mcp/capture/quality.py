@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.records import CapturedLayer
+from mistudio_mcp.store.records import CapturedSae
 
 
 def add_sums(parts: Sequence[Json]) -> Json:
     return {name: np.sum([part[name] for part in parts], axis=0).tolist() for name in parts[0]}
 
 
-def with_quality(layer: CapturedLayer, sums: Json) -> CapturedLayer:
+def with_quality(layer: CapturedSae, sums: Json) -> CapturedSae:
     n = max(1, sums["tokens"])
     variance = sums["squared_norm"] - float(np.square(sums["residual"]).sum()) / n
     varies = variance > 1e-9 * sums["squared_norm"]

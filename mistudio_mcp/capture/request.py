@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from mistudio_mcp.assets.dictionaries.hooks import require_layer
 from mistudio_mcp.assets.dictionaries.registered import why_outdated
+from mistudio_mcp.assets.nodes import sae_of_model
 from mistudio_mcp.capture.schemas import AttentionCapture, StartCapture
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.nodes import Dictionary, in_order
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.jobs.tasks import Task
-from mistudio_mcp.schema import Json
+from mistudio_mcp.schema import Json, digest
 from mistudio_mcp.store.events import EventStore
-from mistudio_mcp.store.files import digest
 from mistudio_mcp.store.records import CaptureRecord, DatasetRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -21,7 +22,7 @@ class CaptureRequest:
     model: ModelRecord
     dataset: DatasetRecord
     saes: list[SaeRecord]
-    """By layer."""
+    """By site."""
     attention: Json | None
 
     @property
@@ -53,22 +54,18 @@ def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:
     dataset = catalog.get(DatasetRecord, arguments.dataset_id)
     saes = [catalog.get(SaeRecord, choice.sae_id) for choice in arguments.layers]
     model = catalog.get(ModelRecord, arguments.model_id or saes[0].model_id)
-    by_layer: dict[int, SaeRecord] = {}
+    chosen: dict[Dictionary, SaeRecord] = {}
     for choice, sae in zip(arguments.layers, saes, strict=True):
-        if sae.model_id != model.id:
-            raise Refusal(
-                f"SAE {sae.id} is registered for model {sae.model_id}, not {model.id}. "
-                "Choose SAEs of one model, or call register_sae for this one."
-            )
+        sae_of_model(catalog, sae.id, model)
         if choice.layer not in (None, sae.layer):
             raise Refusal(
                 f"SAE {sae.id} reads {sae.hook_name}, which is layer {sae.layer} (the output of block "
                 f"{sae.layer}), not layer {choice.layer}. Leave `layer` out."
             )
-        if other := by_layer.get(sae.layer):
+        if other := chosen.get(sae.dictionary):
             raise Refusal(
-                f"Two SAEs are on one site, layer {sae.layer}: {other.id} ({other.hook_name}) and {sae.id} "
-                f"({sae.hook_name}). Keep one of them in `layers`."
+                f"{other.id} ({other.hook_name}) and {sae.id} ({sae.hook_name}) have the same weights on one site, "
+                f"layer {sae.layer}. Keep one of them in `layers`."
             )
         if sae.prepend_bos != saes[0].prepend_bos:
             raise Refusal(
@@ -77,10 +74,10 @@ def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:
             )
         if reason := why_outdated(workspace, sae):
             raise Refusal(f"Cannot capture: {reason}. Use the sae_id that register_sae now returns.")
-        by_layer[sae.layer] = sae
-    layers = sorted(by_layer)
+        chosen[sae.dictionary] = sae
+    layers = sorted({sae.layer for sae in saes})
     attention = _attention(arguments.attention_capture, model, layers) if arguments.attention_capture else None
-    return CaptureRequest(arguments, model, dataset, [by_layer[layer] for layer in layers], attention)
+    return CaptureRequest(arguments, model, dataset, [chosen[sae] for sae in in_order(chosen)], attention)
 
 
 def _attention(choice: AttentionCapture, model: ModelRecord, captured: list[int]) -> Json:

@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from mistudio_mcp.assets.corpora.datasets import read_documents
-from mistudio_mcp.assets.dictionaries.registered import load_sae
 from mistudio_mcp.assets.models.lexicon import lexicon_of
-from mistudio_mcp.assets.models.registration import load_model
+from mistudio_mcp.assets.provenance import load_runner
 from mistudio_mcp.capture.feature_table import summarize_features
 from mistudio_mcp.capture.listing import layer_summaries
 from mistudio_mcp.capture.plan import WindowPlan, plan_windows, sample_documents, shards
@@ -23,7 +22,6 @@ from mistudio_mcp.capture.recorder import Recorder
 from mistudio_mcp.capture.request import CaptureRequest, resolve
 from mistudio_mcp.capture.schemas import CaptureResult, Estimate, StartCapture
 from mistudio_mcp.engine.model import LanguageModel
-from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.jobs.tasks import Tasks
@@ -37,20 +35,18 @@ _SMALLER = "Lower sample_cap or raise epsilon"
 
 def capture(job: Job, arguments: StartCapture) -> CaptureResult:
     request = resolve(job.workspace, arguments)
-    job.progress(0.01, "Loading the model.")
-    runner = Runner(load_model(job, request.model))
-    saes = {sae.layer: load_sae(job, sae) for sae in request.saes}
+    runner = load_runner(job, request.model, request.saes)
     plan = _plan(job, request, runner.model)
-    probe = run_probe(request, runner, saes, plan.windows, job.phase(0.03, 0.07, "Probing."))
+    probe = run_probe(request, runner, plan.windows, job.phase(0.03, 0.07, "Probing."))
     if not arguments.confirm:
         return _result(request, _new_record(job, request, plan, probe), probe.estimate)
 
     record = _claim(job, request, plan, probe)
     if not record.complete:
         store = EventStore(job.workspace.folder(record))
-        store.drop_damaged(record.n_shards, list(record.fingerprints), bool(record.attention))
+        store.drop_damaged(record.n_shards, [at.stored_as for at in record.layers], bool(record.attention))
         store.write_windows(plan.windows)
-        recorder = Recorder(runner, saes, record.layers, record.attention, store.windows)
+        recorder = Recorder(runner, record.layers, record.attention, store.windows)
         _write_missing_shards(job, store, recorder, probe.estimate)
         _finish(job, request, record, store)
     job.keep(record)
@@ -134,7 +130,7 @@ def _finish(job: Job, request: CaptureRequest, record: CaptureRecord, store: Eve
     job.progress(0.97, "Summarising features.")
     sums = [store.shard_sums(index) for index in range(record.n_shards)]
     tokens = lexicon_of(job.workspace, request.model.id).vocabulary
-    record.layers = [with_quality(at, add_sums([part[str(at.layer)] for part in sums])) for at in record.layers]
+    record.layers = [with_quality(at, add_sums([part[at.stored_as] for part in sums])) for at in record.layers]
     for layer in record.layers:
         summarize_features(store, layer, record.n_shards, tokens)
     counts = np.bincount(store.token_status(record.n_shards), minlength=3)
@@ -157,7 +153,7 @@ def _result(request: CaptureRequest, record: CaptureRecord, estimate: Estimate |
     done = estimate is None
     if not done:
         advice = "Repeat the call with confirm=true to capture."
-    elif len(record.layers) > 1:
+    elif record.layers[0].layer < record.layers[-1].layer:
         advice = call("run_circuit_discovery", capture_run_id=record.id)
     else:
         advice = "Discovery needs a capture with two or more layers."

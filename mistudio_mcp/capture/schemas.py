@@ -2,14 +2,13 @@
 
 from pydantic import Field
 
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Result, Seed, Unlisted
 
 
 class LayerChoice(Arguments):
     sae_id: Id
     """From register_sae or train_sae."""
-    layer: Index | None = None
-    """Checked against the SAE's own layer."""
+    layer: Unlisted[Index] = None
 
 
 class AttentionCapture(Arguments):
@@ -27,7 +26,7 @@ class StartCapture(Arguments):
     dataset_id: Id
     """From register_dataset."""
     layers: list[LayerChoice] = Field(min_length=1, max_length=32)
-    """One SAE a layer, all of one model. Discovery needs two or more."""
+    """SAEs of one model. Discovery needs two layers or more."""
     model_id: Id | None = None
     """Default: the SAEs' model."""
     epsilon: float = Field(default=0.1, ge=0, le=10)

@@ -2,9 +2,8 @@
 
 import math
 
-from mistudio_mcp.capture.view import Unit
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.formats.mistudio import MAX_EDGES, MAX_SAES
+from mistudio_mcp.circuits.formats.mistudio import MOST_EDGES, MOST_SAES
 from mistudio_mcp.circuits.lifecycle import draft_circuit
 from mistudio_mcp.circuits.schemas import BuildCircuit, CircuitResult, CreateCircuit
 from mistudio_mcp.circuits.views import show
@@ -12,6 +11,7 @@ from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.interchange import MAX_FEATURES
 from mistudio_mcp.graph.evidence import Rung
+from mistudio_mcp.graph.nodes import features_by_dictionary
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.records import DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace
@@ -23,15 +23,11 @@ def build(workspace: Workspace, arguments: BuildCircuit) -> CircuitResult:
     units = sorted(
         dict.fromkeys(unit for pair in pairs for unit in (pair.edge.up, pair.edge.down)), key=lambda u: u.layer
     )
-    layers = sorted({unit.layer for unit in units})
-    if len(layers) > MAX_SAES:
-        raise Refusal(f"`candidate_keys` spans {len(layers)} layers, and a circuit has at most {MAX_SAES}.")
     request = CreateCircuit.model_validate(
         {
             "name": arguments.name,
             "narrative": arguments.narrative,
-            "saes": [{"sae_id": run.capture.record.at(layer).sae_id} for layer in layers],
-            "members": [_reference(unit) for unit in units],
+            "members": [{"node": unit.name} for unit in units],
             "edges": [_edge(pair, run) for pair in pairs],
             "discovery_run_id": run.record.id,
         }
@@ -43,7 +39,7 @@ def build(workspace: Workspace, arguments: BuildCircuit) -> CircuitResult:
 
 
 def _validated(run: RunView) -> tuple[list[Pair], list[str]]:
-    """The strongest edges at rung 2 that fit in a circuit, and notes on those left out."""
+    """The strongest edges at rung 2 that fit miStudio's format, and notes on those left out."""
     earned = [(pair, test) for pair in run.shortlisted_or_tested() if (test := pair.standing.earned_by(Rung.VALIDATED))]
     validated = [pair for pair, _ in sorted(earned, key=lambda item: -item[1].details["effect_size"])]
     if not validated:
@@ -56,23 +52,15 @@ def _validated(run: RunView) -> tuple[list[Pair], list[str]]:
     if 0 < len(computed) < len(validated):
         notes.append(f"{len(validated) - len(computed)} validated edges of type persistence were left out.")
     chosen: list[Pair] = []
-    features: dict[int, set[int]] = {}
     for pair in computed or validated:
-        grown = features | {
-            unit.layer: {*features.get(unit.layer, ()), *unit.features} for unit in (pair.edge.up, pair.edge.down)
-        }
-        if len(chosen) < MAX_EDGES and len(grown) <= MAX_SAES and max(map(len, grown.values())) <= MAX_FEATURES:
+        grown = features_by_dictionary(unit for own in [*chosen, pair] for unit in (own.edge.up, own.edge.down))
+        if len(chosen) < MOST_EDGES and len(grown) <= MOST_SAES and max(map(len, grown.values())) <= MAX_FEATURES:
             chosen.append(pair)
-            features = grown
     if left_out := len(computed or validated) - len(chosen):
         notes.append(
-            f"{left_out} weaker edges were left out, as a circuit has at most {MAX_FEATURES} features a layer."
+            f"{left_out} weaker edges were left out, as miStudio's format takes {MAX_FEATURES} features a layer."
         )
     return chosen, notes
-
-
-def _reference(unit: Unit) -> Json:
-    return {"layer": unit.layer, "cluster_profile_id" if unit.cluster_id else "feature_idx": unit.name}
 
 
 def _corpus_ref(run: RunView) -> str:
@@ -90,8 +78,8 @@ def _edge(pair: Pair, run: RunView) -> Json:
         "corpus_ref": _corpus_ref(run),
     }
     return {
-        "up": _reference(pair.edge.up),
-        "down": _reference(pair.edge.down),
+        "up": {"node": pair.edge.up.name},
+        "down": {"node": pair.edge.down.name},
         "type": pair.type,
         "coactivation": coactivation,
         "position": {"mediating_heads": [number for _, number in heads]} if heads else None,

@@ -1,27 +1,26 @@
 """A stored circuit joined with what has been measured on it. Its rungs are derived here and nowhere else."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
+from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.capture.listing import readable_capture
-from mistudio_mcp.capture.view import CaptureView, Unit
-from mistudio_mcp.circuits.formats.mistudio import (
-    Attribution,
-    Calibration,
-    CircuitDefinition,
-    CircuitEdge,
-    Member,
-    Position,
-    name_of,
-)
-from mistudio_mcp.discovery.pairs import Edge, edge_type
-from mistudio_mcp.discovery.schemas import EdgeType
+from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, from_definition
+from mistudio_mcp.circuits.notes import Attribution, Calibration, EdgeNotes, Position
+from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, Structure
+from mistudio_mcp.discovery.pairs import edge_type
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.claims import Edge, EdgeType, circuit_claim, edge_claim
 from mistudio_mcp.graph.evidence import Attempt, Rung, Standing, rung_language
+from mistudio_mcp.graph.nodes import Node, features_by_dictionary, in_order
+from mistudio_mcp.graph.schemas import CandidateKey, ends_of
 from mistudio_mcp.schema import Json, call, rounded
-from mistudio_mcp.store.attempts import edge_identity, standings
-from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.attempts import standings
 from mistudio_mcp.store.labels import labels_of
+from mistudio_mcp.store.manifests import Origin
 from mistudio_mcp.store.records import CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -30,20 +29,15 @@ from mistudio_mcp.store.workspace import Workspace
 class Link:
     """One edge of a circuit."""
 
-    stated: CircuitEdge
-    up: Unit
-    down: Unit
-    identity: str | None
-    """None while an end's SAE or features are unknown here."""
+    edge: Edge
+    connection: Connection
+    claim: str
+    """Empty while an end's SAE or features are unknown here."""
     standing: Standing
-    n_heads: int = 0
 
     @property
-    def edge(self) -> Edge:
-        if self.stated.type != "attention_mediated":
-            return Edge(self.up, self.down, self.identity or "")
-        heads = tuple(head for head in self.stated.heads if head[1] < self.n_heads)
-        return Edge(self.up, self.down, self.identity or "", "attention", heads)
+    def stated(self) -> EdgeNotes:
+        return self.connection.notes
 
     @property
     def rung(self) -> Rung:
@@ -72,7 +66,7 @@ class Link:
     def attribution(self) -> Attempt | None:
         return next(reversed(self.standing.at(Rung.ATTRIBUTION)), None)
 
-    def measured(self) -> CircuitEdge:
+    def measured(self) -> EdgeNotes:
         """The edge with the rung, the effect and the manifest that this catalog can vouch for."""
         facts: Json = {
             "type": self.type,
@@ -84,6 +78,7 @@ class Link:
         }
         if test := self.validation:
             facts |= {"effect_size": rounded(test.details["effect_size"]), "validation_manifest_ref": test.source_id}
+            facts |= {"sign": 1} if self.rung >= Rung.VALIDATED else {}
             if (share := test.details["direct_share"]) is not None:
                 facts["type_signals"] = (self.stated.type_signals or {}) | {"direct_share": rounded(share)}
             if heads := test.details.get("mediating_heads"):
@@ -106,11 +101,16 @@ class Link:
 
 class Circuit:
     def __init__(self, workspace: Workspace, record: CircuitRecord) -> None:
-        self.workspace = workspace
-        self.record = record
-        self.definition = CircuitDefinition.model_validate(record.definition)
-        self.saes = {layer: workspace.catalog.get(SaeRecord, sae_id) for layer, sae_id in record.bindings.items()}
-        self.model = next((workspace.catalog.get(ModelRecord, sae.model_id) for sae in self.saes.values()), None)
+        self.workspace, self.record = workspace, record
+        self.saes = {sae.dictionary: sae for sae in (workspace.catalog.get(SaeRecord, n) for n in record.sae_ids)}
+        self.model = workspace.catalog.get_if_present(ModelRecord, record.model_id)
+        self.structure = (
+            from_definition(CircuitDefinition.model_validate(record.definition), list(self.saes))
+            if record.format_version == 1
+            else Structure.model_validate(record.definition)
+        )
+        self.about = self.structure.about
+        self.features = features_by_dictionary(member.node for member in self.structure.members)
 
     @classmethod
     def load(cls, workspace: Workspace, circuit_id: str) -> "Circuit":
@@ -119,39 +119,45 @@ class Circuit:
     @cached_property
     def members(self) -> list[Member]:
         """With the catalog's label wherever a feature has none of its own."""
-        labels = {layer: labels_of(self.workspace.catalog, sae.fingerprint) for layer, sae in self.saes.items()}
-        members = [member.model_copy(deep=True) for member in self.definition.members]
+        labels = {sae: labels_of(self.workspace.catalog, sae.fingerprint) for sae in self.features}
+        members = deepcopy(self.structure.members)
         for member in members:
-            for feature in member.features:
-                if feature.label is None:
-                    feature.label = labels.get(member.layer, {}).get(feature.feature_idx)
+            for feature in (feature for feature in member.features if feature.label is None):
+                feature.label = labels[member.node.sae].get(feature.feature_idx)
         return members
 
     @cached_property
     def links(self) -> list[Link]:
-        units = {member.key: member.unit for member in self.members}
-        ends = [(edge, units[edge.up.key], units[edge.down.key]) for edge in self.definition.edges]
-        identities = [self._identity(*end) for end in ends]
-        history = standings(self.workspace.catalog, [identity or "" for identity in identities])
-        return [
-            Link(*end, identity, standing, self.model.n_heads if self.model else 0)
-            for end, identity, standing in zip(ends, identities, history, strict=True)
-        ]
+        edges = list(map(self._edge, self.structure.edges))
+        model = self.model.fingerprint if self.model else ""
+        claims = [edge_claim(model, e) if self._is_known(e.up) and self._is_known(e.down) else "" for e in edges]
+        history = standings(self.workspace.catalog, claims)
+        return [Link(*parts) for parts in zip(edges, self.structure.edges, claims, history, strict=True)]
 
-    def _identity(self, edge: CircuitEdge, up: Unit, down: Unit) -> str | None:
-        if self.model is None or not all(unit.features and unit.layer in self.saes for unit in (up, down)):
-            return None
-        ends = [(self.saes[unit.layer].fingerprint, unit.features) for unit in (up, down)]
-        positions = "attention" if edge.type == "attention_mediated" else "same"
-        return edge_identity(self.model.fingerprint, ends[0], ends[1], positions)
+    def _edge(self, own: Connection) -> Edge:
+        up, down = self.structure.members[own.up].node, self.structure.members[own.down].node
+        heads = own.notes.heads_between(up, down) if own.positions == "attention" else []
+        return Edge(
+            up, down, own.port, own.positions, tuple(h for h in heads if self.model and h[1] < self.model.n_heads)
+        )
+
+    def _is_known(self, node: Node) -> bool:
+        return node.dictionary is None or (node.sae in self.saes and (bool(node.indices) or not node.is_unit))
+
+    def links_named(self, keys: Sequence[CandidateKey]) -> list[Link]:
+        named, index = set(), MemberIndex(self.structure)
+        for key in keys:
+            up, down, port = ends_of(key)
+            wanted = (*(index.find(end, "candidate_keys") for end in (up, down)), port)
+            if not (found := {n for n, e in enumerate(self.structure.edges) if (e.up, e.down, e.port) == wanted}):
+                raise Refusal(f"{key} is not an edge of circuit {self.record.id}. get_circuit lists its edges.")
+            named |= found
+        return [self.links[number] for number in sorted(named)]
 
     @property
-    def identity(self) -> str:
+    def claim(self) -> str:
         """What a faithfulness test depends on. Copies of a circuit share one history of attempts."""
-        layers = [
-            (self.saes[layer].fingerprint, features) for layer, features in self.definition.features_by_layer().items()
-        ]
-        return digest(self.model.fingerprint if self.model else None, layers)
+        return circuit_claim(self.model.fingerprint if self.model else "", (m.node for m in self.structure.members))
 
     @cached_property
     def faithfulness_tests(self) -> list[ManifestRecord]:
@@ -160,7 +166,7 @@ class Circuit:
     @cached_property
     def history(self) -> Standing:
         """Every faithfulness attempt on these features, through whichever circuit."""
-        return standings(self.workspace.catalog, [self.identity])[0]
+        return standings(self.workspace.catalog, [self.claim])[0]
 
     @property
     def _current_passes(self) -> list[str]:
@@ -170,8 +176,8 @@ class Circuit:
     @property
     def loose_members(self) -> list[Member]:
         """Those on no edge. They could pass a faithfulness test on behalf of the validated ones."""
-        joined = {end for edge in self.definition.edges for end in edge.key}
-        return [member for member in self.members if member.key not in joined]
+        joined = {end for edge in self.structure.edges for end in (edge.up, edge.down)}
+        return [member for number, member in enumerate(self.members) if number not in joined]
 
     @cached_property
     def rung(self) -> Rung:
@@ -216,19 +222,19 @@ class Circuit:
 
     @property
     def band(self) -> tuple[float, float] | None:
-        calibration = self.definition.calibration
+        calibration = self.about.calibration
         return (calibration.onset, calibration.cliff) if calibration else None
 
     @property
     def band_is_measured(self) -> bool:
         """An imported one is only a claim."""
-        calibration = self.definition.calibration
+        calibration = self.about.calibration
         return calibration is not None and calibration.manifest_ref in self.record.calibration_manifests
 
     @property
     def calibration(self) -> Calibration | None:
         """The band, with the status of any later calibration that did not give one."""
-        band, status = self.definition.calibration, self.calibration_status
+        band, status = self.about.calibration, self.calibration_status
         return (
             band
             if band is None or status in ("calibrated", "claimed")
@@ -245,20 +251,18 @@ class Circuit:
     @property
     def obstacle(self) -> str | None:
         """Why the model cannot be run on it, and the remedy."""
-        if unbound := [layer for layer in self.definition.features_by_layer() if layer not in self.saes]:
-            hints = ", ".join(
-                ref.source_hint for ref in self.definition.saes if ref.source_hint and ref.layer not in self.saes
-            )
+        if missing := [sae.site.layer for sae in self.features if sae not in self.saes]:
+            hints = ", ".join(e.stated.source_hint for e in self.structure.saes if e.stated.source_hint and not e.bound)
             saes = [
-                {"layer": layer, "sae_id": self.record.bindings.get(layer, "...")}
-                for layer in sorted({*unbound, *self.saes})
+                {"layer": s.site.layer, "sae_id": s.id if s.fingerprint else "..."}
+                for s in in_order([*self.features, *self.saes])
             ]
             return (
-                f"The SAEs of layers {unbound} are not known here ({hints[:500] or 'no source is named'}). Register "
+                f"The SAEs of layers {missing} are not known here ({hints[:500] or 'no source is named'}). Register "
                 "the model and those SAEs, then bind them with "
                 f"{call('update_circuit', circuit_id=self.record.id, saes=saes)}."
             )
-        if hollow := ", ".join(name_of(member.key) for member in self.members if not member.features):
+        if hollow := ", ".join(m.title for m in self.members if m.node.is_unit and not m.features):
             return f"The clusters {hollow} came without their features. Give `expanded_members` in update_circuit."
         return None
 
@@ -267,10 +271,12 @@ class Circuit:
         """What would raise its rung."""
         if self.obstacle or self.rung == Rung.FAITHFUL:
             return self.obstacle
+        if not all(member.node.is_unit for member in self.members):
+            return "Only edges between features or clusters can be validated. run_genetics_protocol tests its members."
         if not self.links:
             return "A circuit without edges stays at rung 0. Add edges with update_circuit."
         if self.rung == Rung.VALIDATED:
-            if loose := ", ".join(name_of(member.key) for member in self.loose_members[:20]):
+            if loose := ", ".join(member.title for member in self.loose_members[:20]):
                 return f"Rung 3 needs every member on a validated edge. Join or remove {loose} with update_circuit."
             if self.faithfulness_tests:
                 return (
@@ -290,30 +296,25 @@ class Circuit:
         """Its own capture if that still applies, or else another with its SAEs."""
         if self.obstacle or self.model is None:
             return None
-        wants_attention = any(edge.type == "attention_mediated" for edge in self.definition.edges)
+        wants_attention = any(edge.positions == "attention" for edge in self.structure.edges)
         return CaptureView.find(
-            self.workspace, self._fingerprints, self.model.fingerprint, self.record.capture_run_id, wants_attention
+            self.workspace, self.features, self.model.fingerprint, self.record.capture_run_id, wants_attention
         )
 
     @property
-    def _fingerprints(self) -> dict[int, str]:
-        return {layer: self.saes[layer].fingerprint for layer in self.definition.features_by_layer()}
+    def provenance(self) -> Origin:
+        return describe_assets(self.require_model(), [self.saes[sae] for sae in self.features])
 
     def require_model(self) -> ModelRecord:
         if self.obstacle or self.model is None:
             raise Refusal(f"Circuit {self.record.id} cannot be used yet. {self.obstacle}")
         return self.model
 
-    def require_saes(self) -> dict[int, SaeRecord]:
-        """Those of the layers that have members."""
-        self.require_model()
-        return {layer: self.saes[layer] for layer in self.definition.features_by_layer()}
-
     def require_capture(self, capture_id: str | None) -> CaptureView:
         model = self.require_model()
         capture = readable_capture(self.workspace, capture_id) if capture_id else self.capture
-        if capture is None or not capture.record.covers(model.fingerprint, self._fingerprints):
-            layers = [{"sae_id": self.saes[layer].id} for layer in self._fingerprints]
+        if capture is None or not capture.record.covers(model.fingerprint, self.features):
+            layers = [{"sae_id": sae.id} for sae in self.features]
             raise Refusal(
                 f"{f'Capture {capture_id} lacks' if capture_id else 'No capture has'} the SAEs of circuit "
                 f"{self.record.id}. Call {call('start_circuit_capture', dataset_id='...', layers=layers)}."

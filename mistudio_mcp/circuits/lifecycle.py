@@ -2,48 +2,42 @@
 
 from mistudio_mcp.assets.schemas import Deleted
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.drafting import MemberDrafter, draft_edge, draft_saes, one_model
-from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition
+from mistudio_mcp.circuits.drafting.binding import Binding
+from mistudio_mcp.circuits.drafting.draft import revise
+from mistudio_mcp.circuits.notes import Description
 from mistudio_mcp.circuits.schemas import CircuitId, CircuitResult, CreateCircuit, PromoteCircuit
+from mistudio_mcp.circuits.structure import Structure
 from mistudio_mcp.circuits.views import show
-from mistudio_mcp.features.interchange import ModelRef, parse
+from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.records import CircuitRecord, DiscoveryRecord, ModelRecord, new_id, now
+from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, DiscoveryRecord, new_id, now
 from mistudio_mcp.store.workspace import Workspace
 
 
-def new_record(definition: CircuitDefinition, bindings: dict[int, str], arguments: Json) -> CircuitRecord:
-    has_cluster = any(member.member_kind == "cluster_ref" for member in definition.members)
-    stated = definition.discovery.granularity if definition.discovery else None
-    return CircuitRecord(
-        id=new_id("circuit"),
-        arguments=arguments,
-        definition=definition.document(),
-        bindings=bindings,
-        granularity=stated or ("cluster" if has_cluster else "feature"),
-    )
+def new_record(structure: Structure, model_id: str | None, arguments: Json) -> CircuitRecord:
+    implied = "cluster" if any(member.node.cluster_id for member in structure.members) else "feature"
+    stated = structure.about.discovery.granularity if structure.about.discovery else None
+    record = CircuitRecord(id=new_id("circuit"), arguments=arguments, model_id=model_id, granularity=stated or implied)
+    structure.write_into(record)
+    return record
+
+
+def model_of_behavior(workspace: Workspace, behavior_id: str | None) -> str | None:
+    return workspace.catalog.get(BehaviorRecord, behavior_id).model_id if behavior_id else None
 
 
 def draft_circuit(workspace: Workspace, arguments: CreateCircuit, discovery: Json | None = None) -> CircuitRecord:
-    catalog = workspace.catalog
-    run = catalog.get(DiscoveryRecord, arguments.discovery_run_id) if arguments.discovery_run_id else None
-    refs, records = draft_saes(catalog, arguments.saes)
-    model = catalog.get(ModelRecord, arguments.model_id or records[0].model_id)
-    saes = one_model(records, model.id)
-    drafter = MemberDrafter(workspace, saes, run.capture_run_id if run else None)
-    document = {
-        **arguments.model_dump(include={"name", "narrative", "budget"}),
-        "model": ModelRef.of(model),
-        "saes": refs,
-        "members": [drafter.draft(member, number) for number, member in enumerate(arguments.members)],
-        "edges": [draft_edge(edge) for edge in arguments.edges or []],
-        "discovery": discovery,
-        "provenance": {"created_at": now()},
-    }
-    recorded = arguments.model_dump(include={"name", "granularity", "discovery_run_id", "model_id"}, exclude_none=True)
-    record = new_record(parse(CircuitDefinition, document), {layer: sae.id for layer, sae in saes.items()}, recorded)
-    record.granularity = arguments.granularity or record.granularity
+    run = workspace.catalog.get(DiscoveryRecord, arguments.discovery_run_id) if arguments.discovery_run_id else None
+    model_id = model_of_behavior(workspace, arguments.behavior_id) or arguments.model_id
+    if arguments.model_id not in (None, model_id):
+        raise Refusal(f"The behaviour is of model {model_id}, and `model_id` is {arguments.model_id}. Leave it out.")
+    about = Description(name=arguments.name, discovery=discovery, provenance={"created_at": now()})
+    binding = Binding(workspace.catalog, Structure(about=about), None)
+    revision = revise(workspace, binding, arguments, model_id, run.capture_run_id if run else None)
+    recorded = arguments.model_dump(exclude={"saes", "members", "edges", "narrative", "budget"}, exclude_none=True)
+    record = new_record(revision.after, revision.model.id if revision.model else None, recorded)
+    record.granularity, record.behavior_id = arguments.granularity or record.granularity, arguments.behavior_id
     if run:
         record.discovery_run_id, record.capture_run_id = run.id, run.capture_run_id
     return record

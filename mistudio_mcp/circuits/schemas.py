@@ -1,34 +1,29 @@
-"""Arguments and results of the circuit tools. `saes`, `members`, `edges` and `budget` have the shapes of
-the circuit definition, so that what get_circuit returns can be passed back."""
+"""Arguments and results of the circuit tools. `saes`, `members`, `edges` and `budget` take back
+what get_circuit returns."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from mistudio_mcp.capture.view import UnitRef
-from mistudio_mcp.circuits.formats.mistudio import MAX_EDGES, MAX_SAES, ClaimedRung
-from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType
-from mistudio_mcp.features.interchange import MAX_FEATURES, Narrative, Title
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result
+from mistudio_mcp.circuits.notes import ClaimedRung
+from mistudio_mcp.circuits.structure import MAX_EDGES, MAX_MEMBERS, MAX_SAES
+from mistudio_mcp.features.interchange import Narrative, Title
+from mistudio_mcp.graph.claims import EdgeType, Port
+from mistudio_mcp.graph.schemas import CandidateKeys, NodeRef
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result, Unlisted
 
 Granularity = Literal["feature", "cluster"]
 
 
 class SaeInput(Arguments):
     sae_id: Id | None = None
-    """A registered SAE. This is all that is needed."""
-    mistudio_sae_id: str | None = None
-    """The same."""
-    layer: Index | None = None
-    """Checked against the SAE."""
-    n_features: int | None = None
-    """Checked."""
-    d_model: int | None = None
-    """Checked."""
-    hook_type: str | None = None
-    """Filled in."""
-    source_hint: str | None = None
-    """Filled in."""
+    """A registered SAE."""
+    mistudio_sae_id: Unlisted[str] = None
+    layer: Unlisted[Index] = None
+    n_features: Unlisted[int] = None
+    d_model: Unlisted[int] = None
+    hook_type: Unlisted[str] = None
+    source_hint: Unlisted[str] = None
 
 
 class FeatureInput(Arguments):
@@ -40,69 +35,67 @@ class FeatureInput(Arguments):
     """-1 subtracts it."""
     label: str | None = None
     """Default: its own label."""
-    pinned: bool | None = None
-    """Stored."""
-    similarity: float | None = None
-    """Stored."""
-    activation_frequency: float | None = None
-    """Filled in."""
-    max_activation: float | None = None
-    """Filled in."""
-    meta: Json | None = None
-    """Filled in."""
+    pinned: Unlisted[bool] = None
+    similarity: Unlisted[float] = None
+    activation_frequency: Unlisted[float] = None
+    max_activation: Unlisted[float] = None
+    meta: Unlisted[Json] = None
 
 
 class MemberInput(Arguments):
-    layer: Index
-    """The layer."""
+    node: str | None = None
+    """Such as head:9.9, mlp:3 or feature:<sae_id>:12."""
+    layer: Index | None = None
+    """Or this, with one of the next two."""
     feature: FeatureInput | None = None
-    """A feature."""
-    feature_idx: Index | None = None
-    """Short for feature.feature_idx."""
+    """A feature, with how it steers."""
     cluster_profile_id: str | None = None
-    """A cluster, in place of a feature."""
-    member_kind: Literal["feature_ref", "cluster_ref"] | None = None
-    """Filled in."""
-    cluster_name: str | None = None
-    """Filled in."""
-    expanded_members: list[Json] | None = None
-    """A cluster's features. Filled in."""
+    """A cluster."""
+    feature_idx: Unlisted[Index] = None
+    member_kind: Unlisted[Literal["feature_ref", "cluster_ref"]] = None
+    cluster_name: Unlisted[str] = None
+    expanded_members: Unlisted[list[Json]] = None
+
+    @property
+    def index(self) -> int | None:
+        return self.feature.feature_idx if self.feature else self.feature_idx
+
+    @model_validator(mode="after")
+    def _names_one_node(self) -> Self:
+        if self.index is not None and (self.cluster_profile_id or self.feature_idx not in (None, self.index)):
+            raise ValueError("it names more than one unit; give one feature or one cluster")
+        is_unit = self.index is not None or self.cluster_profile_id or self.cluster_name or self.expanded_members
+        if not self.node and not (is_unit and self.layer is not None):
+            raise ValueError("a member needs `node`, or `layer` with `feature` or `cluster_profile_id`")
+        return self
 
 
-class EndInput(UnitRef):
-    kind: Literal["feature", "cluster"] | None = None
-    """Filled in."""
+class EndInput(NodeRef):
+    kind: Unlisted[Literal["feature", "cluster"]] = None
 
 
 class EdgeInput(Arguments):
     up: EndInput
-    """A member on a lower layer."""
+    """A member."""
     down: EndInput
-    """A member on a higher layer."""
+    """A later member."""
+    port: Port | None = None
+    """Into a head."""
     type: EdgeType | None = None
     """Replaced once measured."""
-    rung: ClaimedRung | None = None
-    """Kept as a claim only. Rungs come from measurements."""
-    claimed_rung: ClaimedRung | None = None
-    """A claim."""
-    rung_language: str | None = None
+    sign: Unlisted[Literal[1, -1]] = None
+    rung: Unlisted[ClaimedRung] = None
+    claimed_rung: Unlisted[ClaimedRung] = None
+    rung_language: Unlisted[str] = None
     """Marks an edge as get_circuit gave it, whose evidence is then not read."""
-    tested_and_failed: list[ClaimedRung] | None = None
-    """A claim."""
-    effect_size: float | None = None
-    """A claim."""
-    validation_manifest_ref: str | None = None
-    """A claim."""
-    coactivation: Json | None = None
-    """Stored."""
-    attribution: Json | None = None
-    """Stored."""
-    weight_prior: float | None = None
-    """Stored."""
-    type_signals: Json | None = None
-    """Stored."""
-    position: Json | None = None
-    """Stored."""
+    tested_and_failed: Unlisted[list[ClaimedRung]] = None
+    effect_size: Unlisted[float] = None
+    validation_manifest_ref: Unlisted[str] = None
+    coactivation: Unlisted[Json] = None
+    attribution: Unlisted[Json] = None
+    weight_prior: Unlisted[float] = None
+    type_signals: Unlisted[Json] = None
+    position: Unlisted[Json] = None
 
 
 class BudgetInput(Arguments):
@@ -110,28 +103,28 @@ class BudgetInput(Arguments):
     """The default steering dial, 0 to 2."""
     intensity_range: list[float] | None = None
     """[lowest, highest]."""
-    formula_id: str | None = None
-    """Stored."""
-    layers: Json | None = None
-    """Stored."""
+    formula_id: Unlisted[str] = None
+    layers: Unlisted[Json] = None
 
 
-Saes = Annotated[list[SaeInput], Field(min_length=1, max_length=MAX_SAES)]
-Members = Annotated[list[MemberInput], Field(min_length=1, max_length=MAX_SAES * MAX_FEATURES)]
+Saes = Annotated[list[SaeInput], Field(max_length=MAX_SAES)]
+Members = Annotated[list[MemberInput], Field(min_length=1, max_length=MAX_MEMBERS)]
 Edges = Annotated[list[EdgeInput], Field(max_length=MAX_EDGES)]
 
 
 class CreateCircuit(Arguments):
     name: Title
     """A short title."""
-    saes: Saes
-    """One a layer: [{sae_id}]."""
     members: Members
-    """[{layer, feature: {feature_idx, strength}}] or [{layer, cluster_profile_id}]. At most 20 features a layer."""
+    """Any nodes of one model."""
     edges: Edges | None = None
-    """[{up: {layer, feature_idx}, down: {layer, feature_idx}}], between members."""
+    """Between members."""
+    saes: Saes | None = None
+    """Those of members that go by `layer`."""
     narrative: Narrative | None = None
     """What you take it to do."""
+    behavior_id: Id | None = None
+    """What it is for."""
     budget: BudgetInput | None = None
     """Steering defaults."""
     granularity: Granularity | None = None
@@ -139,7 +132,7 @@ class CreateCircuit(Arguments):
     discovery_run_id: Id | None = None
     """The run that it came from."""
     model_id: Id | None = None
-    """Default: the SAEs' model."""
+    """Default: that of the behaviour or the SAEs, or the only one."""
 
 
 class CircuitId(Arguments):
@@ -158,6 +151,8 @@ class UpdateCircuit(CircuitId):
     """Replaces the whole list."""
     saes: Saes | None = None
     """Replaces the whole list. This also binds an imported circuit to registered SAEs."""
+    behavior_id: Id | None = None
+    """What it is for."""
     budget: BudgetInput | None = None
     """Steering defaults."""
     granularity: Granularity | None = None
@@ -170,8 +165,7 @@ class BuildCircuit(Arguments):
     name: Title
     """A short title."""
     candidate_keys: CandidateKeys | None = None
-    """[[up_layer, up, down_layer, down]], with a cluster named by its id. Default: the run's edges at rung 2,
-    without those of type persistence if there are others."""
+    """As for validate_circuit_edges. Default: its edges at rung 2, less those of type persistence if others remain."""
     narrative: Narrative | None = None
     """What you take it to do."""
 
@@ -204,6 +198,8 @@ class CircuitSummary(Model):
     """As given."""
     model_id: str | None
     """Null while none of its SAEs is known here."""
+    behavior_id: str | None
+    """What it is for."""
     capture_run_id: str | None
     """The capture that it came from."""
     discovery_run_id: str | None
@@ -240,7 +236,7 @@ class CircuitResult(Result, CircuitSummary):
     saes: list[Json]
     """`sae_id` is null where the SAE is not known here."""
     members: list[Json]
-    """Features and clusters, with labels and top tokens."""
+    """Each with its `node`. Features and clusters have labels and top tokens."""
     edges: list[Json]
     """Each with its measured `rung` and `rung_language`, and any `claimed_rung`."""
     next_offset: int | None

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from pydantic_core import to_json
 
-from mistudio_mcp.capture.view import SHOWN_TOKENS, Unit
+from mistudio_mcp.capture.view import SHOWN_TOKENS
 from mistudio_mcp.circuits.circuit import Circuit, Link
-from mistudio_mcp.circuits.formats.mistudio import Member
+from mistudio_mcp.circuits.formats.mistudio import member_keys
 from mistudio_mcp.circuits.schemas import CircuitResult, Circuits, CircuitSummary, GetCircuit, ListCircuits, SaeInput
+from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.features.interchange import ProfileMember
 from mistudio_mcp.graph.evidence import language_warning
+from mistudio_mcp.graph.schemas import reference
 from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.records import CircuitRecord
 from mistudio_mcp.store.workspace import Workspace
@@ -22,35 +24,35 @@ _FEATURE_KEYS = {"feature_idx", "strength", "sign", "label", "max_activation"}
 _EDGE_KEYS = {"type", "type_signals", "rung", "claimed_rung", "tested_and_failed", "effect_size", "position"}
 
 
-def top_tokens(circuit: Circuit, layer: int, feature: ProfileMember) -> list[str]:
+def top_tokens(circuit: Circuit, member: Member, feature: ProfileMember) -> list[str]:
     stored = (feature.meta.top_tokens or [])[:SHOWN_TOKENS] if feature.meta else []
-    return stored or (circuit.capture.top_tokens(Unit(layer, (feature.feature_idx,))) if circuit.capture else [])
+    return stored or (
+        circuit.capture.top_tokens(member.node.sae.feature(feature.feature_idx)) if circuit.capture else []
+    )
 
 
 def _member(circuit: Circuit, member: Member) -> Json:
+    if not member.node.is_unit:
+        return reference(member.node)
     features = [
         feature.model_dump(include=_FEATURE_KEYS, exclude_none=True)
-        | {"meta": {"top_tokens": top_tokens(circuit, member.layer, feature)}}
+        | {"meta": {"top_tokens": top_tokens(circuit, member, feature)}}
         for feature in member.features
     ]
-    shown = member.model_dump(include={"layer", "member_kind", "cluster_profile_id", "cluster_name"}, exclude_none=True)
-    return shown | ({"feature": features[0]} if member.member_kind == "feature_ref" else {"expanded_members": features})
+    return {"node": member.node.name, **member_keys(member, features)}
 
 
 def _edge(link: Link) -> Json:
-    edge = link.measured()
-    ends = {
-        end: node.model_dump(include={"layer", "kind", "feature_idx", "cluster_profile_id"}, exclude_defaults=True)
-        for end, node in (("up", edge.up), ("down", edge.down))
-    }
+    edge, nodes = link.measured(), {"up": link.edge.up, "down": link.edge.down}
+    ends = {end: reference(node) | ({"kind": "cluster"} if node.cluster_id else {}) for end, node in nodes.items()}
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
     if not link.attribution:  # What a document says was measured is only its claim.
         shown.pop("attribution", None)
-    if not link.validation and shown.pop("type_signals", None) and edge.heads:
-        shown["type_signals"] = {"mediating_heads": edge.heads}
+    if not link.validation and shown.pop("type_signals", None) and (heads := edge.heads_between(**nodes)):
+        shown["type_signals"] = {"mediating_heads": heads}
     if edge.coactivation:
         shown["coactivation"] = edge.coactivation.model_dump(include={"pmi", "support", "replicated_heldout"})
-    return {**ends, **shown, "rung_language": link.language}
+    return {**ends, "port": link.edge.port, "sign": edge.sign, **shown, "rung_language": link.language}
 
 
 def _calibration(circuit: Circuit) -> Json | None:
@@ -63,8 +65,7 @@ def _calibration(circuit: Circuit) -> Json | None:
 
 def summarize(circuit: Circuit) -> CircuitSummary:
     return CircuitSummary(
-        name=circuit.definition.name,
-        model_id=circuit.model.id if circuit.model else None,
+        name=circuit.about.name,
         rung=circuit.rung,
         rung_language=circuit.language,
         rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
@@ -76,16 +77,15 @@ def summarize(circuit: Circuit) -> CircuitSummary:
 
 
 def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bool = False) -> CircuitResult:
-    definition, document, record = circuit.definition, circuit.record.definition, circuit.record
+    about, document, record = circuit.about, circuit.about.model_dump(mode="json"), circuit.record
     result = CircuitResult(
         **summarize(circuit).model_dump(),
-        narrative=definition.narrative,
-        language_warning=language_warning(f"{definition.name} {definition.narrative or ''}", circuit.rung),
+        narrative=about.narrative,
+        language_warning=language_warning(f"{about.name} {about.narrative or ''}", circuit.rung),
         rung_next_step=circuit.next_step,
         saes=[
-            ref.model_dump(include=set(SaeInput.model_fields))
-            | {"sae_id": None if ref.layer is None else record.bindings.get(ref.layer)}
-            for ref in definition.saes
+            entry.stated.model_dump(include=set(SaeInput.model_fields)) | {"sae_id": entry.bound and entry.bound.id}
+            for entry in circuit.structure.saes
         ],
         members=[],
         edges=[],

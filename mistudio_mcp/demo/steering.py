@@ -18,21 +18,17 @@ SHOWN_CHARACTERS = 220
 
 
 async def steering_demo(session: Session, capture: Json, theme: str) -> None:
-    layer = capture["layers"][0]
-    where = {"capture_run_id": capture["capture_run_id"], "layer": layer["layer"]}
-    if not (found := (await session.call("search_features", **where, query=theme))["features"][:FEATURES]):
+    where = {"capture_run_id": capture["capture_run_id"]}
+    if not (
+        found := (await session.call("search_features", **where, layer=capture["layers"][0]["layer"], query=theme))[
+            "features"
+        ][:FEATURES]
+    ):
         raise Refusal(f"No feature responds to {theme!r}. Give --theme a word that is common in the corpus.")
-    found = [await session.call("get_feature", **where, feature_idx=feature["feature_idx"]) for feature in found]
-    members = [
-        {
-            "layer": layer["layer"],
-            "feature": {"feature_idx": f["feature_idx"], "strength": SHARE_OF_MAXIMUM * f["max_activation"]},
-        }
-        for f in found
-    ]
-    circuit = await session.call(
-        "create_circuit", name=f"Theme: {theme}", saes=[{"sae_id": layer["sae_id"]}], members=members
-    )
+    found = [await session.call("get_feature", **where, node=feature["node"]) for feature in found]
+    strengths = [{"feature_idx": f["feature_idx"], "strength": SHARE_OF_MAXIMUM * f["max_activation"]} for f in found]
+    members = [{"node": feature["node"], "feature": own} for feature, own in zip(found, strengths, strict=True)]
+    circuit = await session.call("create_circuit", name=f"Theme: {theme}", members=members)
     named = {"circuit_id": circuit["id"]}
     calibration = await session.job("Calibrate", "calibrate_circuit_strength", **named)
     again = await session.job("Reproduce", "reproduce_calibration", manifest_id=calibration["manifest_id"])

@@ -13,68 +13,67 @@ upstream feature's contribution. So one backward pass per prompt gives the score
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mistudio_mcp.assets.dictionaries.registered import load_sae
-from mistudio_mcp.assets.models.registration import load_model
-from mistudio_mcp.discovery.pairs import Edge
+from mistudio_mcp.assets.provenance import load_runner
 from mistudio_mcp.discovery.request import top_pairs, usable_run
-from mistudio_mcp.discovery.sampling import EdgeSampler, Prompt, own_stream
 from mistudio_mcp.discovery.schemas import AttributionResult, RunAttribution
-from mistudio_mcp.engine.runner import GradientRequest, Runner
-from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.engine.prompts import Batch, Prompts
+from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.controls import rank_test
+from mistudio_mcp.experiments.corpus import Cofiring, Sampler, own_stream
+from mistudio_mcp.graph.claims import Edge
 from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR, Attempt, Rung
+from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import call
+from mistudio_mcp.schema import Array, Progress, call, digest
 from mistudio_mcp.store.attempts import record_attempt
-from mistudio_mcp.store.events import Array, Windows
-from mistudio_mcp.store.files import digest
-from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
+from mistudio_mcp.store.events import Windows
+from mistudio_mcp.store.records import DiscoveryRecord
 
 CONTROLS = 20
 MIN_PROMPTS = 3
 CACHED_TOKENS = 16_384
-ENCODED_TOGETHER = 64
 
 
 @dataclass
 class Scoring:
     edge: Edge
-    prompts: list[Prompt]
+    claim: str
+    prompts: list[Cofiring]
     controls: list[int]
     sums: dict[int, Array] = field(default_factory=dict)
     """Per window, summed over its tokens: the upstream unit, each control, and the skip connection alone."""
 
 
+Use = tuple[Scoring, Cofiring]
+
+
 def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     run = usable_run(job.workspace, arguments.run_id, arguments.force)
     job.progress(0.01, "Choosing prompts.")
-    sampler = EdgeSampler(run.capture)
+    sampler = Sampler(run.capture)
     scorings = []
     for pair in top_pairs(run, "coact", arguments.edge_type, arguments.k):
-        rng = own_stream(pair.edge.identity, "attribution", arguments.seed, arguments.prompt_limit)
+        rng = own_stream(pair.claim, "attribution", arguments.seed, arguments.prompt_limit)
         prompts = list(islice(sampler.prompts(pair.edge, rng, heldout_first=False), arguments.prompt_limit))
         controls = sampler.controls(pair.edge, CONTROLS, rng)
-        scorings.append(Scoring(pair.edge, prompts, controls))
+        scorings.append(Scoring(pair.edge, pair.claim, prompts, controls))
         job.progress(0.02, "Choosing prompts.")
 
-    job.progress(0.03, "Loading the model.")
-    runner = Runner(load_model(job, job.catalog.get(ModelRecord, run.capture.record.model_id)))
-    saes = {layer: load_sae(job, run.capture.sae(layer)) for layer in run.capture.layers}
-    measure(runner, saes, sampler.windows, scorings, job.phase(0.05, 0.99, "Taking gradients."))
+    runner = load_runner(job, run.capture.model, map(run.capture.registered, run.capture.saes))
+    measure(runner, sampler.windows, scorings, job.phase(0.05, 0.99, "Taking gradients."))
     attempts = [_judge(scoring, sampler, job.task_id) for scoring in scorings]
 
     job.seal()
     for scoring, attempt in zip(scorings, attempts, strict=True):
-        record_attempt(job.catalog, scoring.edge.identity, attempt)
+        record_attempt(job.catalog, scoring.claim, attempt)
     record = job.catalog.get(DiscoveryRecord, run.record.id)
     job.catalog.put(record.model_copy(update={"last_attribution_task": job.task_id}))
     return AttributionResult(
@@ -85,73 +84,57 @@ def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     )
 
 
-def measure(
-    runner: Runner,
-    saes: Mapping[int, SaeAdapter],
-    windows: Windows,
-    scorings: Sequence[Scoring],
-    progress: Callable[[float], None],
-) -> None:
+def measure(runner: Runner, windows: Windows, scorings: Sequence[Scoring], progress: Progress) -> None:
     """Fills in the sums. A window's clean pass is shared by all the edges that use it."""
-    uses: dict[int, dict[int, list[tuple[Scoring, Prompt]]]] = defaultdict(lambda: defaultdict(list))
+    uses: dict[Dictionary, dict[int, list[Use]]] = defaultdict(lambda: defaultdict(list))
     for scoring in scorings:
         for prompt in scoring.prompts:
-            uses[scoring.edge.up.layer][prompt.window].append((scoring, prompt))
+            uses[scoring.edge.up.sae][prompt.window].append((scoring, prompt))
     done, total = 0, sum(len(scoring.prompts) for scoring in scorings)
-    for layer, by_window in uses.items():
+    for source, by_window in uses.items():
         lengths = {window: 1 + max(p.read_positions[-1] for _, p in used) for window, used in by_window.items()}
         ordered = sorted(lengths, key=lengths.__getitem__)
         for chunk in np.array_split(ordered, min(len(ordered), 1 + sum(lengths.values()) // CACHED_TOKENS)):
-            cleans = runner.clean_runs([windows.tokens(window)[: lengths[window]] for window in chunk], [layer])
-            by_target: dict[int, list[tuple[Scoring, Prompt, GradientRequest]]] = defaultdict(list)
-            for window, clean in zip(chunk, cleans, strict=True):
-                for scoring, prompt in by_window[window]:
-                    request = GradientRequest(clean, prompt.positions, prompt.read_positions)
-                    by_target[scoring.edge.down.layer].append((scoring, prompt, request))
-            for read_layer, items in by_target.items():
-                edges, requests = [item[0].edge for item in items], [item[2] for item in items]
-                objective = partial(_downstream_total, saes[read_layer], edges, partial(progress, done / total))
-                gradients = runner.gradients(requests, layer, read_layer, objective)
-                for start in range(0, len(items), ENCODED_TOGETHER):
-                    part = slice(start, start + ENCODED_TOGETHER)
-                    _add_sums(saes[layer], layer, items[part], gradients[part])
-                done += len(items)
+            rows = [windows.tokens(window)[: lengths[window]] for window in chunk]
+            clean = dict(zip(chunk, runner.outputs(rows, source.site.layer), strict=True))
+            used = [use for window in chunk for use in by_window[window]]
+            for target in dict.fromkeys(scoring.edge.down.sae for scoring, _ in used):
+                own = [use for use in used if use[0].edge.down.sae == target]
+                _differentiate(runner, source, target, own, windows, clean)
+                progress((done := done + len(own)) / total)
 
 
-def _downstream_total(
-    sae: SaeAdapter,
-    edges: Sequence[Edge],
-    check_in: Callable[[], None],
-    indices: Sequence[int],
-    residuals: Sequence[Tensor],
-) -> Tensor:
-    check_in()
-    parts = sae.activations(torch.cat(list(residuals))).split([len(rows) for rows in residuals])
-    values = [part[:, list(edges[n].down.features)].amax(-1) for n, part in zip(indices, parts, strict=True)]
-    return torch.cat(values).sum()
-
-
-def _add_sums(
-    sae: SaeAdapter,
-    layer: int,
-    items: Sequence[tuple[Scoring, Prompt, GradientRequest]],
-    gradients: Sequence[tuple[Tensor, Tensor]],
+def _differentiate(
+    runner: Runner,
+    source: Dictionary,
+    target: Dictionary,
+    uses: list[Use],
+    windows: Windows,
+    clean: Mapping[int, Tensor],
 ) -> None:
-    residuals = [request.clean.residuals[layer][prompt.positions] for _, prompt, request in items]
-    encodings, sums = sae.activations(torch.cat(residuals)).split(list(map(len, residuals))), []
-    for (scoring, _, _), residual, encoded, (at_source, at_read) in zip(
-        items, residuals, encodings, gradients, strict=True
-    ):
-        vectors = sae.matched_vectors(
-            sae.contribution(residual, scoring.edge.up.features, encoded=encoded), scoring.controls
-        )
-        skipped = at_read if scoring.edge.positions == "same" else 0
-        sums.append(torch.cat([vectors * at_source, vectors[:1] * skipped]).sum((1, 2)))
-    for (scoring, prompt, _), values in zip(items, torch.cat(sums).cpu().split(list(map(len, sums))), strict=True):
-        scoring.sums[prompt.window] = values.numpy()
+    rows, residuals = zip(*((windows.tokens(p.window), clean[p.window]) for _, p in uses), strict=True)
+    prompts = Prompts(rows, target.site.layer, [p.read_positions for _, p in uses], (source.site.layer, residuals))
+
+    def downstream(batch: Batch, read: Tensor) -> Tensor:
+        parts = runner.saes[target].activations(read).split([len(prompts.read[n]) for n in batch.indices])
+        units = (list(uses[n][0].edge.down.indices) for n in batch.indices)
+        return torch.cat([part[:, unit].amax(-1) for part, unit in zip(parts, units, strict=True)])
+
+    sae = runner.saes[source]
+    for batch, gradients in runner.gradients(prompts, [source.site, target.site], downstream):
+        fired, sums = [residuals[n][uses[n][1].positions] for n in batch.indices], []
+        encodings = sae.activations(torch.cat(fired)).split(list(map(len, fired)))
+        for row, (scoring, prompt) in enumerate(uses[n] for n in batch.indices):
+            written = sae.contribution(fired[row], scoring.edge.up.indices, encoded=encodings[row])
+            at_source, at_target = (gradients[end.site][row, prompt.positions] for end in (source, target))
+            controls = sae.directions(scoring.controls) @ (written.norm(dim=-1) @ at_source)
+            skipped = (written * at_target).sum() * (scoring.edge.positions == "same")
+            sums.append(torch.cat([(written * at_source).sum()[None], controls, skipped[None]]))
+        for n, values in zip(batch.indices, torch.cat(sums).cpu().split(list(map(len, sums))), strict=True):
+            uses[n][0].sums[uses[n][1].window] = values.numpy()
 
 
-def _judge(scoring: Scoring, sampler: EdgeSampler, task_id: str) -> Attempt:
+def _judge(scoring: Scoring, sampler: Sampler, task_id: str) -> Attempt:
     sums = np.array([scoring.sums[prompt.window] for prompt in scoring.prompts], np.float64)
     n_tokens = sum(len(prompt.read_positions) for prompt in scoring.prompts)
     scores = sums.sum(axis=0) / (n_tokens * sampler.scale(scoring.edge.down))

@@ -9,57 +9,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mistudio_mcp.capture.links import Head, head_of
-from mistudio_mcp.capture.view import CaptureView, Unit
-from mistudio_mcp.discovery.schemas import (
-    AttributionView,
-    Candidate,
-    CandidateKey,
-    EdgeType,
-    Ordering,
-    Positions,
-    Stats,
-    TypeBasis,
-    ValidationView,
-)
+from mistudio_mcp.capture.links import head_of
+from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering, Stats, TypeBasis, ValidationView
 from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.claims import Edge, EdgeType, edge_claim
 from mistudio_mcp.graph.evidence import Rung, Standing
-from mistudio_mcp.schema import Json, call
-from mistudio_mcp.store.attempts import edge_identity, standings
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.schemas import CandidateKey, ends_of
+from mistudio_mcp.schema import Array, Json, call
+from mistudio_mcp.store.attempts import standings
+from mistudio_mcp.store.events import Columns
 from mistudio_mcp.store.records import CaptureRecord, DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PERSISTENCE_SHARE = 0.5
 
 _FILE = "pairs.parquet"
-_KEY = ("up_layer", "up", "down_layer", "down")
+_ENDS = ("up", "down")
 _ROW_GROUP = 20_000
 
 
-def write_pairs(folder: Path, columns: dict[str, Array]) -> None:
-    table = pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+def write_pairs(folder: Path, capture: CaptureView, columns: Columns) -> None:
+    layers = np.array([sae.site.layer for sae in capture.saes], np.int16)
+    for_readers = {f"{end}_layer": layers[columns[f"{end}_sae"]] for end in _ENDS}
+    table = pa.table(columns | for_readers, metadata={"format_version": str(FORMAT_VERSION)})
     pq.write_table(table, folder / _FILE, compression="zstd", row_group_size=_ROW_GROUP, use_dictionary=False)
-
-
-@dataclass(frozen=True)
-class Edge:
-    up: Unit
-    down: Unit
-    identity: str
-    positions: Positions = "same"
-    heads: tuple[Head, ...] = ()
-    """Across positions: the mediating ones, where known."""
-
-    @classmethod
-    def between(cls, capture: CaptureView, up: Unit, down: Unit, heads: tuple[Head, ...] = ()) -> "Edge":
-        positions: Positions = "attention" if heads else "same"
-        ends = [(capture.record.at(unit.layer).sae_fingerprint, unit.features) for unit in (up, down)]
-        return cls(
-            up, down, edge_identity(capture.record.model_fingerprint, ends[0], ends[1], positions), positions, heads
-        )
 
 
 def _type_for(share: float) -> EdgeType:
@@ -83,6 +60,7 @@ def edge_type(presumed: EdgeType, standing: Standing) -> EdgeType:
 @dataclass(frozen=True)
 class Pair:
     edge: Edge
+    claim: str
     rank: int
     row: Json
     standing: Standing
@@ -116,26 +94,28 @@ class RunView:
                 f"{self._path} is missing or damaged. Remove the run with delete_asset and mine again."
             ) from error
 
-    def _keys(self) -> list[Array]:
-        return [column.to_numpy() for column in self._read(_KEY).columns]
+    def _ends(self, table: pa.Table | None = None) -> Columns:
+        """The numbers of each pair's SAEs and units. Version 1 has the layer in place of the SAE's number."""
+        sae = "layer" if self.record.format_version == 1 else "sae"
+        table = table or self._read([name for end in _ENDS for name in (end, f"{end}_{sae}")])
+        numbers = [at.layer for at in self.capture.record.layers] if sae == "layer" else range(len(self.capture.saes))
+        saes = {f"{end}_sae": np.searchsorted(numbers, table[f"{end}_{sae}"].to_numpy()) for end in _ENDS}
+        return saes | {end: table[end].to_numpy() for end in _ENDS}
 
     def _pairs(self, ranks: Array) -> list[Pair]:
         if not len(ranks):
             return []
         groups = np.unique(ranks // _ROW_GROUP)
         within = np.searchsorted(groups, ranks // _ROW_GROUP) * _ROW_GROUP + ranks % _ROW_GROUP
-        rows = self._read(groups=groups.tolist()).take(within).to_pylist()
-        edges = [
-            Edge.between(
-                self.capture,
-                self._numbering.unit(row["up_layer"], row["up"]),
-                self._numbering.unit(row["down_layer"], row["down"]),
-                tuple(head_of(code) for name, code in row.items() if name.startswith("head_") and code >= 0),
-            )
-            for row in rows
-        ]
-        history = standings(self._workspace.catalog, [edge.identity for edge in edges])
-        return [Pair(*parts) for parts in zip(edges, ranks.tolist(), rows, history, strict=True)]
+        table = self._read(groups=groups.tolist()).take(within)
+        rows, ends, edges = table.to_pylist(), self._ends(table), []
+        for number, row in enumerate(rows):
+            up, down = (self._numbering.unit(ends[f"{end}_sae"][number], row[end]) for end in _ENDS)
+            heads = tuple(head_of(code) for name, code in row.items() if name.startswith("head_") and code >= 0)
+            edges.append(Edge(up, down, None, "attention" if heads else "same", heads))
+        claims = [edge_claim(self.capture.record.model_fingerprint, edge) for edge in edges]
+        history = standings(self._workspace.catalog, claims)
+        return [Pair(*parts) for parts in zip(edges, claims, ranks.tolist(), rows, history, strict=True)]
 
     def first(self, n: int) -> list[Pair]:
         return self._pairs(np.arange(min(n, self.record.n_candidates)))
@@ -151,14 +131,13 @@ class RunView:
             )
 
     def select(
-        self, ordering: Ordering = "coact", of_type: EdgeType | None = None, involving: Unit | None = None
+        self, ordering: Ordering = "coact", of_type: EdgeType | None = None, involving: Node | None = None
     ) -> list[Pair]:
         """The shortlist, or with `involving` every survivor that has that unit."""
         ranks = np.arange(self.record.n_candidates)
         if involving:
-            up_layer, up, down_layer, down = self._keys()
-            layer, number = involving.layer, self._numbering.number(involving)
-            ranks = np.flatnonzero(((up_layer == layer) & (up == number)) | ((down_layer == layer) & (down == number)))
+            ends = self._ends()
+            ranks = np.flatnonzero(np.any([self._numbering.rows_with(ends, end, involving) for end in _ENDS], axis=0))
         pairs = [pair for pair in self._pairs(ranks) if of_type in (None, pair.type)]
         if ordering == "attr":
             self.require_attribution()
@@ -166,19 +145,18 @@ class RunView:
         return pairs
 
     def by_keys(self, keys: Sequence[CandidateKey]) -> list[Pair]:
-        up_layer, up, down_layer, down = self._keys()
-        ranks = []
-        for key in dict.fromkeys(keys):
-            source, target = (self._numbering.number(self.capture.resolve(*end)) for end in (key[:2], key[2:]))
-            rows = np.flatnonzero(up == source)
-            rows = rows[(up_layer[rows] == key[0]) & (down_layer[rows] == key[2]) & (down[rows] == target)]
-            if not len(rows):
+        ends, ranks = self._ends(), dict[int, None]()
+        for key in keys:
+            up, down, port = ends_of(key)
+            source, target = self.capture.resolve(up), self.capture.resolve(down)
+            rows = self._numbering.rows_with(ends, "up", source) & self._numbering.rows_with(ends, "down", target)
+            if port or not rows.any():
                 raise Refusal(
-                    f"{list(key)} is not a pair that survived FDR in run {self.record.id}. A key is [up_layer, "
-                    "up, down_layer, down]; get_discovery_results with `involving` lists a unit's pairs."
+                    f"{key} is not a pair that survived FDR in run {self.record.id}. A key is [up_layer, up, "
+                    "down_layer, down] or [up node, down node]; get_discovery_results with `involving` lists some."
                 )
-            ranks.append(rows[0])
-        return self._pairs(np.array(ranks))
+            ranks[int(rows.argmax())] = None
+        return self._pairs(np.array(list(ranks)))
 
     def describe(self, pair: Pair) -> Candidate:
         standing, earned = pair.standing, pair.standing.earned_by(Rung.VALIDATED)

@@ -5,9 +5,10 @@ from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.results import next_step
-from mistudio_mcp.discovery.schemas import EdgeType, Ordering, RunAttribution, RunDiscovery
+from mistudio_mcp.discovery.schemas import Ordering, RunAttribution, RunDiscovery
 from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.claims import EdgeType
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.records import DiscoveryRecord
@@ -16,10 +17,11 @@ from mistudio_mcp.store.workspace import Workspace
 
 def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
     capture = CaptureView(workspace, usable_capture(workspace, arguments.capture_run_id, arguments.force))
-    if len(capture.layers) < 2:
+    lowest, highest = capture.saes[0].site, capture.saes[-1].site
+    if not lowest.feeds(highest):
         raise Refusal("Edges join two layers, and this capture has one. Call start_circuit_capture with more.")
     if arguments.positions == "attention":
-        require_links(capture, capture.layers[0], capture.layers[-1])
+        require_links(capture, lowest.layer, highest.layer)
     clusters = [cluster for ids in Scope.of(capture, arguments).numbering.clusters.values() for cluster in ids]
 
     def evidence(result: Json) -> object:

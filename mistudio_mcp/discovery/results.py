@@ -12,8 +12,7 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
     if arguments.run_id is None:
         return _list_runs(workspace, arguments)
     run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
-    unit = arguments.involving
-    involving = run.capture.resolve(unit.layer, unit.name) if unit else None
+    involving = run.capture.resolve(arguments.involving) if arguments.involving else None
     if involving or arguments.edge_type or arguments.ordering == "attr":
         pairs = run.select(arguments.ordering, arguments.edge_type, involving)
         total = len(pairs)

@@ -1,18 +1,15 @@
 """Arguments and results of discovery and attribution."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.capture.view import UnitRef, UnitView
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed, is_none
+from mistudio_mcp.graph.claims import EdgeType, Positions
+from mistudio_mcp.graph.schemas import NodeRef, NodeView
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
-EdgeType = Literal["computed", "persistence", "attention_mediated"]
-Positions = Literal["same", "attention"]
 TypeBasis = Literal["mode", "weights", "gradient", "intervention"]
 Ordering = Literal["coact", "attr"]
-CandidateKey = tuple[Index, Index | Id, Index, Index | Id]
-CandidateKeys = Annotated[list[CandidateKey], Field(min_length=1, max_length=200)]
 
 
 class RunDiscovery(Arguments):
@@ -22,11 +19,10 @@ class RunDiscovery(Arguments):
     """cluster: saved clusters stand in for their features. Default: cluster if a seed is one, else feature."""
     mode: Literal["open", "seeded"] = "open"
     """open: every pair. seeded: the upstream and downstream partners of `seed_refs`."""
-    seed_refs: list[UnitRef] | None = Field(default=None, max_length=200)
+    seed_refs: list[NodeRef] | None = Field(default=None, max_length=200)
     """The units to start from in seeded mode."""
     positions: Positions = "same"
-    """same: both units fire on one token. attention: a head links an earlier token to a later one;
-    this needs a capture made with attention_capture."""
+    """same: on one token. attention: from one token to a later one, in a capture with attention_capture."""
     s_min: int = Field(default=20, ge=1, lt=2**31)
     """The fewest co-firings for a pair to be ranked. They must also lie in 5 documents."""
     fdr_q: float = Field(default=0.05, gt=0, lt=1)
@@ -110,14 +106,14 @@ class Caps(Model):
     beyond_shortlist: int
     """Survivors that only `involving` and `candidate_keys` reach."""
     units: list[Json]
-    """Per layer: its features, its clusters, and the units that fire s_min times. No other cap applies."""
+    """Per SAE: its features, its clusters, and the units that fire s_min times. No other cap applies."""
     duplicate_windows_ignored: int
     """Repeats of a window, which are counted once."""
     attention: Json | None
     """Across positions: the blocks and heads captured, their top_k keys, and the weight that makes a link."""
 
 
-class UncoveredSeed(UnitView):
+class UncoveredSeed(NodeView):
     reason: str
     """Why it has no partner."""
 
@@ -219,9 +215,9 @@ class ValidationView(Model):
 
 
 class Candidate(Model):
-    up: UnitView
+    up: NodeView
     """The unit on the lower layer."""
-    down: UnitView
+    down: NodeView
     """The unit on the higher layer."""
     type: EdgeType
     """persistence: the skip connection explains half or more."""
@@ -269,7 +265,7 @@ class GetDiscoveryResults(Paging):
     """coact: by PMI. attr: by attribution score, with unscored pairs last."""
     edge_type: EdgeType | None = None
     """Only candidates of this type."""
-    involving: UnitRef | None = None
+    involving: NodeRef | None = None
     """Only pairs with this unit, from all that survived FDR."""
 
 
@@ -315,7 +311,7 @@ class RunAttribution(Arguments):
     seed: Seed = 0
     """For the prompts and the controls."""
     force: bool = False
-    """Use a stale capture's SAEs as they were."""
+    """Use a stale capture."""
 
 
 class AttributionResult(Result):

@@ -1,17 +1,25 @@
-"""Where a block's parts are read and edited. Heads and MLPs are taken as they reach the residual stream."""
+"""Where a block's parts are read and edited. Heads, neurons and MLPs are taken as they reach the residual stream."""
 
+import copy
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Any, Literal
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
-Point = Literal["input", "heads", "mlp", "output"]
-"""`heads` is their values side by side, in units that `Anatomy.project_heads` takes linearly to the stream."""
-Visit = Callable[[Tensor], Tensor | None]
+from mistudio_mcp.graph.sites import Point
+
+Hook = Callable[[Tensor], Tensor | None]
+"""Sees an activation, [rows, tokens, width], and may return a replacement. It must not edit in place."""
 Calls = Mapping[object, tuple[list[Any], Any]]
 """The inputs and the output of each module that a pass has called."""
+
+
+class StopPass(Exception):
+    """Ends a pass once what was wanted of it has been seen."""
 
 
 def norm_gain(norm: Any, like: Tensor) -> Tensor:
@@ -22,93 +30,178 @@ def norm_gain(norm: Any, like: Tensor) -> Tensor:
     return gain
 
 
+def replace_forward(module: Any, forward: Callable[..., object], undo: ExitStack) -> None:
+    earlier = vars(module).get("forward")  # accelerate keeps its own there.
+    vars(module)["forward"] = forward
+    undo.callback(lambda: vars(module).update(forward=earlier) if earlier else vars(module).pop("forward"))
+
+
+def fork(cache: DynamicCache) -> DynamicCache:
+    """A pass replaces a cache's tensors and changes none, so these can be shared."""
+    forked = copy.copy(cache)
+    forked.layers = list(map(copy.copy, cache.layers))
+    return forked
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """The projection that takes heads or neurons to the stream, and the norm that may follow it."""
+
+    projection: Any
+    norm: Any
+    gain: Tensor | float
+    width: int
+
+    def project(self, values: Tensor) -> Tensor:
+        """What these values add to the stream, without the projection's bias."""
+        inputs = values.to(next(self.projection.parameters()))
+        written: Tensor = (self.projection.forward(inputs) - self.projection.forward(torch.zeros_like(inputs))).float()
+        return (written * self.gain).to(values.device)
+
+    def attach(self, hook: Hook, undo: ExitStack) -> None:
+        """A norm multiplies all units by one factor a token. A unit's values include that factor, and an edit is
+        added after the norm, so that it leaves what the others add as it was."""
+        unscaled: list[Tensor] = []
+
+        def on_norm(_module: object, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
+            gained = inputs[0].float() * self.gain
+            factor = (output * gained).sum(-1, keepdim=True) / gained.square().sum(-1, keepdim=True).clamp(min=1e-30)
+            values = unscaled[0] * factor
+            # A copy, or a gradient at the values would cancel in the difference below.
+            changed = hook(values.clone())
+            return None if changed is None else (output + self.project(changed - values)).to(output.dtype)
+
+        on_values = unscaled.append if self.norm else hook
+        undo.enter_context(self.projection.register_forward_pre_hook(lambda _m, inputs: on_values(inputs[0])))
+        if self.norm:
+            undo.enter_context(self.norm.register_forward_hook(on_norm))
+
+
 class Anatomy:
     """Of one transformer-lens block. `learn` must see a pass before any part is used."""
 
     def __init__(self, block: Any, n_heads: int) -> None:
         self._block = block
-        attention, linear_attention = getattr(block, "attn", None), getattr(block, "linear_attn", None)
-        self._projection: Any = getattr(attention, "o", None) or getattr(linear_attention, "out_proj", None)
+        self._attention: Any = getattr(block, "attn", None)
+        linear_attention = getattr(block, "linear_attn", None)
+        self._projection: Any = getattr(self._attention, "o", None) or getattr(linear_attention, "out_proj", None)
         self.n_heads: int = getattr(linear_attention, "num_v_heads", n_heads)
-        self.pattern = getattr(attention, "hook_pattern", None)
+        self.pattern = getattr(self._attention, "hook_pattern", None)
         self.has_linear_attention = linear_attention is not None
-        self._query, self._mlp = getattr(attention, "q", None), getattr(block, "mlp", None)
-        self._attention_norm: Any = getattr(block, "ln1_post", None)
-        self._mlp_norm = getattr(block, "ln2_post", None)
-        self._head_gain: Tensor | float = getattr(block, "residual_contribution_scale", 1.0)
+        self._mlp: Any = getattr(block, "mlp", None)
+        self._mlp_projection = getattr(self._mlp, "out", None)
+        query, key, value = (getattr(self._attention, name, None) for name in "qkv")
+        self._readers: dict[Point, Any] = {"q_input": query, "k_input": key, "v_input": value, "mlp_in": self._mlp}
+        self._norms = {name: getattr(block, name, None) for name in ("ln1", "ln2", "ln1_post", "ln2_post")}
         self._mlp_gain: float = getattr(block, "mlp_contribution_scale", 1.0)
 
     def modules(self) -> list[Any]:
         """Those whose calls `learn` needs."""
-        inner = [self._mlp.hook_out, getattr(self._mlp, "out", None)] if self._mlp else []
-        parts = [self._block, self._projection, self._query, self._mlp, self._attention_norm, self._mlp_norm, *inner]
-        return list(filter(None, parts))
+        inner = [self._projection, self._mlp_projection, getattr(self._mlp, "hook_out", None)]
+        return list(filter(None, [self._block, *inner, *self._readers.values(), *self._norms.values()]))
 
     def learn(self, calls: Calls, tokens: Tensor) -> None:
         def is_tokenwise(module: object) -> bool:
             inputs, output = calls.get(module, ([], None))
             return len(inputs) == 1 and isinstance(output, Tensor) and inputs[0].shape[:-1] == tokens.shape
 
-        self.tokenwise: list[Any] = list(filter(is_tokenwise, [self._projection, self._mlp, self._query]))
-        """Modules that can be run on some tokens alone."""
-        if self._mlp_norm in calls or self._mlp is None:
-            mlp_output = self._mlp_norm
-        elif is_tokenwise(self._mlp):
-            mlp_output = self._mlp
-        elif len(calls.get(self._mlp, ([],))[0]) > 1:  # Given the residual too, as BLOOM's is, it returns their sum.
-            mlp_output = getattr(self._mlp, "out", None)
-        else:
-            mlp_output = self._mlp.hook_out
-        self._points: dict[Point, Any] = {"input": self._block.hook_in, "output": self._block.hook_out}
-        parts: dict[Point, Any] = {"heads": self._projection, "mlp": mlp_output}
-        self._points |= {point: module for point, module in parts.items() if module in calls}
-        self.head_width: int = calls[self._projection][0][0].shape[-1] // self.n_heads if self.has("heads") else 0
-        if self._attention_norm in calls:
-            self._head_gain = norm_gain(self._attention_norm, calls[self._attention_norm][1]).float()
-        else:
-            self._attention_norm = None
+        def outlet(projection: Any, norm: Any, gain: float) -> Outlet:
+            own_gain = norm_gain(norm, calls[norm][1]).float() if norm else gain
+            return Outlet(projection, norm, own_gain, calls[projection][0][0].shape[-1])
 
-    @property
-    def has_post_norm(self) -> bool:
-        return bool(self._attention_norm or self._mlp_norm)
+        self.tokenwise: list[Any] = list(filter(is_tokenwise, [self._projection, self._mlp, self._readers["q_input"]]))
+        """Modules that can be run on some tokens alone."""
+        norms = {name: norm for name, norm in self._norms.items() if norm in calls}
+        self.has_post_norm = "ln1_post" in norms or "ln2_post" in norms
+        self.outlets: dict[Point, Outlet] = {}
+        if self._projection in calls:
+            gain = getattr(self._block, "residual_contribution_scale", 1.0)
+            self.outlets["z"] = outlet(self._projection, norms.get("ln1_post"), gain)
+        if is_tokenwise(self._mlp_projection):
+            self.outlets["post"] = outlet(self._mlp_projection, norms.get("ln2_post"), self._mlp_gain)
+        if "ln2_post" in norms or is_tokenwise(self._mlp):
+            mlp_output = norms.get("ln2_post", self._mlp)
+        elif len(calls.get(self._mlp, ([],))[0]) > 1:  # Given the residual too, as BLOOM's is, it returns their sum.
+            mlp_output = self._mlp_projection
+        else:
+            mlp_output = getattr(self._mlp, "hook_out", None)
+        self._outputs: dict[Point, Any] = {"resid_pre": self._block.hook_in, "resid_post": self._block.hook_out}
+        self._outputs |= {"mlp_out": mlp_output} if mlp_output in calls else {}
+        self._outputs |= {"pattern": self.pattern} if self.pattern else {}
+        self._input_norms: dict[Point, Any] = {}
+        """For each reader, the norm between it and the stream, or None in a block that has its norms after."""
+        for point, reader in (item for item in self._readers.items() if item[1] in calls):
+            before = [
+                norm for norm in norms.values() if torch.equal(calls[norm][1].float(), calls[reader][0][0].float())
+            ]
+            if before or self.has_post_norm:
+                self._input_norms[point] = before[-1 if point == "mlp_in" else 0] if before else None
 
     def has(self, point: Point) -> bool:
-        return point in self._points
+        return point in self._outputs or point in self.outlets or point in self._input_norms
 
-    def project_heads(self, values: Tensor) -> Tensor:
-        """What values at the point `heads` add to the stream, without the projection's bias."""
-        inputs = values.to(next(self._projection.parameters()))
-        written: Tensor = (self._projection(inputs) - self._projection(torch.zeros_like(inputs))).float()
-        return (written * self._head_gain).to(values.device)
-
-    def attach(self, point: Point, visit: Visit, undo: ExitStack) -> None:
-        module, gain = self._points[point], self._mlp_gain if point == "mlp" else 1
+    def attach(self, point: Point, hook: Hook, undo: ExitStack) -> None:
+        gain = self._mlp_gain if point == "mlp_out" else 1
 
         def on_output(_module: object, _inputs: object, value: Tensor) -> Tensor | None:
-            if gain == 1:
-                return visit(value)
-            changed = visit(value * gain)
-            return None if changed is None else changed / gain
+            changed = hook(value if gain == 1 else value * gain)
+            return changed if changed is None or gain == 1 else changed / gain
 
-        if point != "heads":
-            undo.enter_context(module.register_forward_hook(on_output))
-        elif self._attention_norm:
-            self._attach_after_norm(visit, undo)
+        if point in self.outlets:
+            self.outlets[point].attach(hook, undo)
+        elif point in self._outputs:
+            undo.enter_context(self._outputs[point].register_forward_hook(on_output))
         else:
-            undo.enter_context(module.register_forward_pre_hook(lambda _m, inputs: visit(inputs[0])))
+            self._attach_to_reader(point, hook, self._watch_norm(point, undo), undo)
 
-    def _attach_after_norm(self, visit: Visit, undo: ExitStack) -> None:
-        """The norm multiplies all heads by one factor a token. A head's values include that factor, and an edit is
-        added after the norm, so that it leaves what the other heads add as it was."""
-        unscaled: list[Tensor] = []
+    def _watch_norm(self, point: Point, undo: ExitStack) -> list[Tensor]:
+        streams: list[Tensor] = []
+        if norm := self._input_norms[point]:
+            undo.enter_context(norm.register_forward_pre_hook(lambda _m, inputs: streams.append(inputs[0])))
+        return streams
 
-        def on_norm(_module: object, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
-            gained = inputs[0].float() * self._head_gain
-            factor = (output * gained).sum(-1, keepdim=True) / gained.square().sum(-1, keepdim=True).clamp(min=1e-30)
-            values = unscaled[0] * factor
-            # A copy, or a gradient at the values would cancel in the difference below.
-            changed = visit(values.clone())
-            return None if changed is None else (output + self.project_heads(changed - values)).to(output.dtype)
+    def _attach_to_reader(self, point: Point, hook: Hook, streams: list[Tensor], undo: ExitStack) -> None:
+        """The hook sees the stream before the norm, and what it returns goes to this reader alone."""
+        norm = self._input_norms[point]
 
-        undo.enter_context(self._projection.register_forward_pre_hook(lambda _m, inputs: unscaled.append(inputs[0])))
-        undo.enter_context(self._attention_norm.register_forward_hook(on_norm))
+        def on_input(_module: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+            if (changed := hook(streams[-1] if norm else inputs[0])) is None:
+                return None
+            return (norm.forward(changed) if norm else changed).to(inputs[0].dtype), *inputs[1:]
+
+        undo.enter_context(self._readers[point].register_forward_pre_hook(on_input))
+
+    def attach_to_heads(self, hooks: Mapping[int, Mapping[Point, Hook]], undo: ExitStack) -> None:
+        """Gives single heads other inputs. Heads can share keys, values and norms, so the attention is run once more
+        for each, with that input for all, and only its own values are kept."""
+        attend, streams = self._attention.forward, self._watch_norm("q_input", undo)
+        width = self.outlets["z"].width // self.n_heads
+
+        def run_with(on_values: Hook, on_inputs: Mapping[Point, Hook], args: Any, kwargs: Any) -> Any:
+            with ExitStack() as inner, suppress(StopPass):
+                for point, hook in on_inputs.items():
+                    self._attach_to_reader(point, hook, streams, inner)
+                inner.enter_context(
+                    self._projection.register_forward_pre_hook(lambda _m, i: on_values(i[0]), prepend=True)
+                )
+                return attend(*args, **kwargs)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            rerun: list[Tensor] = []
+
+            def note(values: Tensor) -> None:
+                rerun.append(values)
+                raise StopPass
+
+            def splice(values: Tensor) -> Tensor:
+                head_of = torch.arange(values.shape[-1], device=values.device) // width
+                for head, own in zip(hooks, rerun, strict=True):
+                    values = torch.where(head_of == head, own, values)
+                return values
+
+            for on_inputs in hooks.values():
+                apart = {name: fork(value) for name, value in kwargs.items() if isinstance(value, DynamicCache)}
+                run_with(note, on_inputs, args, kwargs | apart)
+            return run_with(splice, {}, args, kwargs)
+
+        replace_forward(self._attention, forward, undo)

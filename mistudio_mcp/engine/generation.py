@@ -1,36 +1,38 @@
-"""Steering: the one hook that adds vectors to block outputs, under greedy decoding and under fixed text."""
+"""Steering, under greedy decoding and under fixed text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 from torch.nn.utils.rnn import pad_sequence
 
+from mistudio_mcp.engine.edits import Edit, Editor
 from mistudio_mcp.engine.model import Hooks
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.nodes import Node, features_by_dictionary
+from mistudio_mcp.schema import Progress
 
 CACHED_PER_COMPUTED = 8
 """Decoding computes one token a row at a time, so a batch can hold this many times more tokens than a pass."""
 
 
 class Steerer:
-    """Adds dial times each layer's vector to that block's output, at every position but a leading BOS.
-    The vectors are in their SAEs' own units."""
+    """Adds dial times its strength to each feature, at every position but a leading BOS."""
 
-    def __init__(
-        self, runner: Runner, vectors: Mapping[int, tuple[SaeAdapter, Tensor]], bos_ids: Sequence[int]
-    ) -> None:
-        self._runner, self._model, self._vectors, self._bos_ids = runner, runner.model, vectors, bos_ids
+    def __init__(self, runner: Runner, strengths: Mapping[Node, float], bos_ids: Sequence[int]) -> None:
+        self._runner, self._model, self._bos_ids = runner, runner.model, bos_ids
+        # One edit for all features of an SAE, since each token of decoding pays for every edit.
+        groups = (sae.cluster("steered", features) for sae, features in features_by_dictionary(strengths).items())
+        self._strengths = {
+            group: torch.tensor([strengths[group.sae.feature(n)] for n in group.indices], device=self._model.device)
+            for group in groups
+        }
 
     def _hooks(self, doses: Tensor) -> Hooks:
-        def add(sae: SaeAdapter, vector: Tensor, residual: Tensor) -> Tensor:
-            return residual + (doses * sae.scale(residual))[..., None] * vector
-
-        return {(layer, "output"): partial(add, *pair) for layer, pair in self._vectors.items()}
+        edits = [Edit(group, doses, "add", strengths) for group, strengths in self._strengths.items()]
+        return Editor(self._runner.coordinates).hooks([edits])
 
     def _padded(self, rows: Sequence[tuple[list[int], float]], side: str) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, mask and doses."""
@@ -47,9 +49,7 @@ class Steerer:
         return tokens, mask, dosed
 
     @torch.no_grad()
-    def generate(
-        self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Callable[[float], None]
-    ) -> list[list[int]]:
+    def generate(self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Progress) -> list[list[int]]:
         """For each prompt and dial, the new tokens up to the first stop token."""
         outputs: dict[int, list[int]] = {}
 
@@ -64,9 +64,7 @@ class Steerer:
             outputs |= part
         return [outputs[index] for index in range(len(rows))]
 
-    def _decode(
-        self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Callable[[float], None]
-    ) -> list[list[int]]:
+    def _decode(self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Progress) -> list[list[int]]:
         tokens, mask, doses = self._padded(rows, "left")
         dials = doses.new_tensor([[dial] for _, dial in rows])
         stops, ended = tokens.new_tensor(self._model.stop_ids), torch.zeros_like(dials, dtype=torch.bool)

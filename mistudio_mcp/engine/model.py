@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,23 +13,30 @@ from torch.nn.functional import linear
 from transformers import DynamicCache
 
 from mistudio_mcp.cancellation import checkpoint
-from mistudio_mcp.engine.anatomy import Anatomy, Point, norm_gain
+from mistudio_mcp.engine.anatomy import Anatomy, Hook, StopPass, norm_gain, replace_forward
 from mistudio_mcp.engine.loading import bridge_of, load_tokenizer, load_weights, loading
 from mistudio_mcp.engine.precision import protect_from_rounding
 from mistudio_mcp.engine.products import fast_products
 from mistudio_mcp.errors import Refusal, is_out_of_memory
+from mistudio_mcp.graph.claims import Port
+from mistudio_mcp.graph.nodes import Dictionary, Node
+from mistudio_mcp.graph.sites import Point, Site
 
-Hook = Callable[[Tensor], Tensor | None]
-"""Sees an activation, [rows, tokens, width], and may return a replacement. It must not edit in place."""
-Hooks = Mapping[tuple[int, Point], Hook]
 Cells = tuple[Tensor, Tensor]
 """Rows and positions."""
 
 PROBE_TOKENS = 8
 
 
-class _LastBlockDone(Exception):
-    pass
+@dataclass(frozen=True)
+class Inlet:
+    """One input of a head or an MLP, or the output: the residual stream as that reader alone gets it."""
+
+    site: Site
+    head: int | None = None
+
+
+Hooks = Mapping[Site | Inlet, Hook]
 
 
 class LanguageModel:
@@ -107,7 +115,6 @@ class LanguageModel:
         tokens: Tensor,
         last_layer: int,
         hooks: Hooks,
-        on_attention: Mapping[int, Hook] | None = None,
         resume: tuple[int, Tensor] | None = None,
         needed: Cells | None = None,
         cache: DynamicCache | None = None,
@@ -123,19 +130,16 @@ class LanguageModel:
 
         def stop(_module: object, _inputs: object, output: Tensor) -> None:
             outputs.append(output.to(self.device))
-            raise _LastBlockDone
+            raise StopPass
 
-        with ExitStack() as undo, suppress(_LastBlockDone):
+        with ExitStack() as undo, suppress(StopPass):
             self._attach(hooks, len(tokens), undo)
-            for layer, hook in (on_attention or {}).items():
-                if pattern := self.anatomy[layer].pattern:
-                    undo.enter_context(pattern.register_forward_hook(lambda _m, _i, v, h=hook: h(v.to(self.device))))
             undo.enter_context(self.blocks[last_layer].hook_out.register_forward_hook(stop))
             if resume is not None:
                 self._skip_blocks(*resume, cache, undo)
-            if needed:
+            if needed and Site(last_layer, "post") not in hooks:
                 for module in self.anatomy[last_layer].tokenwise:
-                    _replace_forward(module, partial(_in_cells, module.forward, needed), undo)
+                    replace_forward(module, partial(_in_cells, module.forward, needed), undo)
             self._forward(tokens, past_key_values=cache, use_cache=cache is not None)
         return outputs.pop()
 
@@ -161,7 +165,7 @@ class LanguageModel:
                 head = self._network.get_output_embeddings()
                 full, chosen = head.original_component, of_tokens.to(head.weight.device)
                 weight, bias = full.weight[chosen], None if full.bias is None else full.bias[chosen]
-                _replace_forward(head, lambda hidden: linear(hidden.to(weight.device), weight, bias), undo)
+                replace_forward(head, lambda hidden: linear(hidden.to(weight.device), weight, bias), undo)
             tokens = residuals.new_zeros((len(residuals), 1), dtype=torch.long)
             logits: Tensor = self._forward(tokens, use_cache=False).logits
         return logits[:, 0].to(self.device).float()
@@ -180,16 +184,37 @@ class LanguageModel:
         with fast_products(self.device):
             return self._network(input_ids=tokens, **options)
 
+    def inlet(self, node: Node, port: Port | None = None) -> Inlet:
+        if node.kind == "head" and port:
+            return Inlet(Site(node.layer, cast(Point, f"{port}_input")), node.index)
+        if node.kind not in ("mlp", "output") or port:
+            raise Refusal(f"A path ends in a head's q, k or v, in an MLP or in the output, and not in {node.name}.")
+        return Inlet(Site(node.layer, "mlp_in") if node.kind == "mlp" else self.last_site)
+
+    @property
+    def last_site(self) -> Site:
+        return Site(len(self.blocks) - 1)
+
+    def block_with(self, site: Site) -> Anatomy:
+        if not self.anatomy[site.layer].has(site.point):
+            raise Refusal(f"Block {site.layer} of {self.architecture} has no `{site.point}` to read. Leave it out.")
+        return self.anatomy[site.layer]
+
     def _attach(self, hooks: Hooks, n_rows: int, undo: ExitStack) -> None:
         def visit(hook: Hook, value: Tensor) -> Tensor | None:
             # Some families fold the rows and the tokens into one dimension.
-            changed = hook(value.reshape(n_rows, -1, value.shape[-1]).to(self.device))
+            changed = hook((value.unflatten(0, (n_rows, -1)) if value.dim() == 2 else value).to(self.device))
             return None if changed is None else changed.to(value).reshape(value.shape)
 
-        for (layer, point), hook in hooks.items():
-            if not self.anatomy[layer].has(point):
-                raise Refusal(f"Block {layer} of {self.architecture} has no {point} that can be read. Leave it out.")
-            self.anatomy[layer].attach(point, partial(visit, hook), undo)
+        of_heads: dict[Anatomy, dict[int, dict[Point, Hook]]] = {}
+        for place in sorted(hooks, key=order_of):
+            site, hook = site_of(place), partial(visit, hooks[place])
+            if isinstance(place, Inlet) and place.head is not None:
+                of_heads.setdefault(self.block_with(site), {}).setdefault(place.head, {})[site.point] = hook
+            else:
+                self.block_with(site).attach(site.point, hook, undo)
+        for block, own in of_heads.items():
+            block.attach_to_heads(own, undo)
 
     def _skip_blocks(self, layer: int, residual: Tensor, cache: DynamicCache | None, undo: ExitStack) -> None:
         # transformer-lens's own start_at_layer still computes the earlier blocks.
@@ -201,7 +226,7 @@ class LanguageModel:
             return (output, *[None] * (self._tuple_length - 1)) if self._tuple_length else output
 
         for index, block in enumerate(self.blocks[: layer + 1]):
-            _replace_forward(block, partial(stand_in, index), undo)
+            replace_forward(block, partial(stand_in, index), undo)
 
     @torch.no_grad()
     def _examine_pass(self, tokens: Tensor) -> list[Tensor]:
@@ -250,6 +275,14 @@ class LanguageModel:
             return False
 
 
+def site_of(place: Site | Inlet | Node | Dictionary) -> Site:
+    return place if isinstance(place, Site) else place.site
+
+
+def order_of(place: Site | Inlet) -> tuple[tuple[int, int], bool]:
+    return site_of(place).order, isinstance(place, Inlet)
+
+
 def _agree(output: Tensor, expected: Tensor) -> bool:
     return bool(((output - expected).float().norm(dim=-1) <= 0.02 * expected.norm(dim=-1) + 1e-3).all())
 
@@ -259,12 +292,6 @@ def _stop_if_cancelled(_module: object, _inputs: object, output: Tensor) -> None
     checkpoint()
     if output.grad_fn is not None:
         output.register_hook(lambda _: checkpoint())
-
-
-def _replace_forward(module: Any, forward: Callable[..., object], undo: ExitStack) -> None:
-    earlier = vars(module).get("forward")  # accelerate keeps its own there.
-    vars(module)["forward"] = forward
-    undo.callback(lambda: vars(module).update(forward=earlier) if earlier else vars(module).pop("forward"))
 
 
 def _in_cells(forward: Callable[[Tensor], Tensor], cells: Cells, inputs: Tensor) -> Tensor:

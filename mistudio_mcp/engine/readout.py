@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.engine.model import LanguageModel
-
-Metric = Literal["logit_diff", "prob_diff", "log_prob"]
+from mistudio_mcp.schema import Metric
 
 
 @dataclass(frozen=True)
@@ -28,33 +26,32 @@ class Question:
 
 
 class Readout:
-    """The rows to run for some questions, and how the last block's output at `cells` becomes one score each."""
+    """The rows to run for some questions, and how the last block's output at `read` becomes one score each."""
 
     def __init__(self, model: LanguageModel, questions: Sequence[Question], metric: Metric) -> None:
         self._model, self._questions, self._metric = model, questions, metric
         self.rows: list[list[int]] = []
         self.rows_of: list[range] = []
-        cells: dict[tuple[int, int], int] = {}
         candidates: list[tuple[int, int, int]] = []
-        terms, first_cells = [], []
+        terms, ends = [], []
         for number, question in enumerate(questions):
             checkpoint()
             stems, first, end = question.stems, len(self.rows), len(question.prompt) - 1
             self.rows += [question.prompt + stem for stem in stems]
             self.rows_of.append(range(first, len(self.rows)))
-            first_cells.append(cells.setdefault((first, end), len(cells)))
+            ends.append((first, end))
             for side, options in enumerate((question.answers, question.distractors)):
                 for slot, tokens in enumerate(options):
                     for step, token in enumerate(tokens):
                         row = first + next(n for n, stem in enumerate(stems) if stem[:step] == tokens[:step])
-                        terms.append((cells.setdefault((row, end + step), len(cells)), token, len(candidates)))
+                        terms.append(((row, end + step), token, len(candidates)))
                     candidates.append((number, side, slot))
-        self.tokens = pad_sequence([torch.tensor(row) for row in self.rows], batch_first=True).to(model.device)
-        rows, positions = self.tokens.new_tensor(list(cells)).T
-        self.cells = rows, positions
-        self.prompt_end_cells = self.tokens.new_tensor(first_cells)
-        self._term_cell, self._term_token, self._term_candidate = self.tokens.new_tensor(terms).T
-        self._candidates = tuple(self.tokens.new_tensor(candidates).T)
+        cells = {cell: number for number, cell in enumerate(sorted({cell for cell, _, _ in terms}))}
+        self.read = [[position for _, position in own] for _, own in groupby(cells, key=lambda cell: cell[0])]
+        self.prompt_end_cells = torch.tensor([cells[end] for end in ends], device=model.device)
+        indices = self.prompt_end_cells.new_tensor
+        self._term_cell, self._term_token, self._term_candidate = indices([(cells[at], *rest) for at, *rest in terms]).T
+        self._candidates = tuple(indices(candidates).T)
         self._shape = len(questions), 2, 1 + max(slot for _, _, slot in candidates)
         # The softmax's denominator cancels between single tokens, so only their own logits are computed.
         cancels = metric == "logit_diff" and len(terms) == len(candidates)

@@ -1,220 +1,155 @@
-"""The one runner of clean passes, interventions and gradients.
+"""The one runner: prompts under variants of edits give readings or gradients.
 
-It starts from cached residuals at the first edited block, and stops at the last block read, where it computes only
-the positions read. Tokens before the first edit are computed once for all variants, and those after the last read
-not at all. It halves its batches when the device runs out of memory.
+It halves its batches when the device runs out of memory.
 """
 
-import copy
-import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
 from mistudio_mcp.cancellation import checkpoint
-from mistudio_mcp.engine.anatomy import Point
+from mistudio_mcp.engine.anatomy import Hook
 from mistudio_mcp.engine.devices import release_cached_memory
-from mistudio_mcp.engine.interventions import Intervention, apply_interventions
-from mistudio_mcp.engine.model import Cells, Hook, LanguageModel
+from mistudio_mcp.engine.edits import Coordinates, Editor, Target, Variant
+from mistudio_mcp.engine.model import LanguageModel, site_of
+from mistudio_mcp.engine.prompts import Batch, Prompts, Tokens
+from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.engine.walk import Packing, Walk
 from mistudio_mcp.errors import Refusal, is_out_of_memory
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.sites import Site
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
+SHARED_PER_COMPUTED = 4
+"""A shared token is not computed again, but each row has a copy of its keys and values. So many weigh as one."""
+CALLS_PER_BATCH = 16
+"""So many calls of a block cost as much, in themselves, as the work on a full batch."""
 
 T = TypeVar("T")
-Tokens = Sequence[int] | NDArray[Any]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A clean pass over some of the sequences given, padded on the right."""
-
-    indices: list[int]
-    tokens: Tensor
-    lengths: list[int]
-    residuals: dict[int, Tensor]
-    attention: dict[int, Tensor]
-
-    def unpadded(self) -> Tensor:
-        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
-        return positions < positions.new_tensor(self.lengths)[:, None]
-
-
-@dataclass(frozen=True)
-class CleanRun:
-    tokens: Tensor
-    residuals: dict[int, Tensor]
-
-
-@dataclass(frozen=True)
-class Trial:
-    """Variants of one prompt, each a set of interventions, all read at one site."""
-
-    clean: CleanRun
-    """Holds the residual at the lowest edited layer."""
-    variants: Sequence[Sequence[Intervention]]
-    read_layer: int
-    read_positions: Sequence[int]
-    held_heads: Sequence[tuple[int, int]] = ()
-    """Layers and numbers of heads that keep their clean output in every variant."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    clean: Tensor
-    """[positions, d_model], computed in the same batch shape as the variants, since shape moves floats."""
-    edited: Tensor
-    """[variants, positions, d_model]"""
-
-
-@dataclass(frozen=True)
-class GradientRequest:
-    clean: CleanRun
-    positions: Sequence[int]
-    """Where the gradient is taken."""
-    read_positions: Sequence[int]
-    """Where the objective is read. None lies before all of `positions`."""
+Values = dict[Target, Tensor]
+"""Each [rows, tokens, width]."""
 
 
 class Runner:
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
+    def __init__(self, model: LanguageModel, saes: Mapping[Dictionary, SaeAdapter] | None = None) -> None:
+        self.model, self.saes = model, saes or {}
+        self.coordinates = Coordinates(model, self.saes)
         self.batch_tokens = BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cpu"])
 
     def scan(
-        self,
-        sequences: Sequence[Tokens],
-        layers: Sequence[int],
-        reduce: Callable[[Batch], T],
-        attention_layers: Sequence[int] = (),
+        self, prompts: Prompts, watched: Sequence[Target], reduce: Callable[[Batch, Values], T], edits: Variant = ()
     ) -> Iterator[T]:
-        """Clean passes in batches of similar length, each boiled down by `reduce`."""
+        """One pass in batches, each boiled down by `reduce`. A target is seen before the edits at its site."""
 
         @torch.no_grad()
-        def run(indices: list[int]) -> T:
-            rows = [torch.tensor(np.asarray(sequences[index]), dtype=torch.long) for index in indices]
-            tokens = pad_sequence(rows, batch_first=True).to(self.model.device)
-            batch = Batch(indices, tokens, [len(row) for row in rows], {}, {})
-            self.model.run(
-                tokens,
-                max([*layers, *attention_layers]),
-                {(layer, "output"): partial(batch.residuals.__setitem__, layer) for layer in layers},
-                {layer: partial(batch.attention.__setitem__, layer) for layer in attention_layers},
-            )
-            return reduce(batch)
+        def run(batch: Batch) -> T:
+            values, hooks = Values(), self._editor(batch).hooks([edits])
 
-        return self.in_batches([len(sequence) for sequence in sequences], run)
+            def note(site: Site, edit: Hook | None, activation: Tensor) -> Tensor | None:
+                values.update(self.coordinates.read((t for t in watched if site_of(t) == site), activation))
+                return edit(activation) if edit else None
 
-    def ordinary_residuals(self, batch: Batch) -> dict[int, Tensor]:
+            hooks |= {site: partial(note, site, hooks.get(site)) for site in map(site_of, watched)}
+            self.model.run(batch.tokens, prompts.layer, hooks, batch.known)
+            return reduce(batch, values)
+
+        return self._in_batches_of(prompts, run)
+
+    def outputs(self, rows: Sequence[Tokens], layer: int) -> list[Tensor]:
+        """Each row's clean output of a block, from which later passes can start."""
+
+        def split(batch: Batch, values: Values) -> dict[int, Tensor]:
+            output = values[Site(layer)].to(self.model.dtype)
+            return {index: row[:n] for index, row, n in zip(batch.indices, output, batch.lengths, strict=True)}
+
+        found = dict(ChainMap(*self.scan(Prompts(rows, layer), [Site(layer)], split)))
+        return [found[row] for row in range(len(rows))]
+
+    def ordinary_rows(self, batch: Batch, values: Values) -> Values:
         """One row for each token that is neither padding nor special."""
         keep = batch.unpadded() & ~self.model.is_special(batch.tokens)
-        return {layer: residual[keep].float() for layer, residual in batch.residuals.items()}
-
-    def clean_runs(self, sequences: Sequence[Tokens], layers: Sequence[int]) -> list[CleanRun]:
-        def split(batch: Batch) -> dict[int, CleanRun]:
-            return {
-                index: CleanRun(batch.tokens[row, :n], {at: batch.residuals[at][row, :n] for at in layers})
-                for row, (index, n) in enumerate(zip(batch.indices, batch.lengths, strict=True))
-            }
-
-        return _in_order(self.scan(sequences, layers, split))
-
-    @torch.no_grad()
-    def read(self, trials: Sequence[Trial]) -> list[Reading]:
-        return [self._read(trial) for trial in trials]
-
-    def _read(self, trial: Trial) -> Reading:
-        rows = [(), *trial.variants]
-        used = [*trial.read_positions, *(p for row in rows for i in row for p in i.positions)]
-        start = min(intervention.layer for variant in trial.variants for intervention in variant)
-        span = slice(min(used) if self.model.can_share_prefixes and start < trial.read_layer else 0, 1 + max(used))
-        while True:
-            # The shared tokens are not computed again, but each row has a copy of their keys and values.
-            length = span.stop - span.start + span.start // 4
-            n_batches = 1 if trial.held_heads else math.ceil(len(rows) / max(1, self.batch_tokens // length))
-            size = math.ceil(len(rows) / n_batches)
-            padded = [*rows, *[()] * (size * n_batches - len(rows))]
-            batches = [padded[n * size :][:size] for n in range(n_batches)]
-            try:
-                values = self._read_batches(trial, batches, start, span)
-            except (RuntimeError, MemoryError) as error:
-                self.halve_batches(error, 1 if trial.held_heads else size, length)
-            else:
-                return Reading(values[0], values[1 : len(rows)])
-
-    def _read_batches(
-        self, trial: Trial, batches: Sequence[Sequence[Sequence[Intervention]]], start: int, span: slice
-    ) -> Tensor:
-        prefix = self._prefix(trial, start, span.start) if span.start else None
-        return torch.cat([self._read_rows(trial, rows, start, span, prefix) for rows in batches])
-
-    def _prefix(self, trial: Trial, start: int, length: int) -> DynamicCache:
-        cache, tokens = DynamicCache(), trial.clean.tokens[None, :length]
-        resume, first = (start, trial.clean.residuals[start][None, :length]), tokens.new_zeros(1)
-        self.model.run(tokens, trial.read_layer, {}, resume=resume, needed=(first, first), cache=cache)
-        return cache
-
-    def _read_rows(
-        self, trial: Trial, rows: Sequence[Sequence[Intervention]], start: int, span: slice, prefix: DynamicCache | None
-    ) -> Tensor:
-        hooks: dict[tuple[int, Point], Hook] = {
-            (layer, "output"): partial(apply_interventions, layer=layer, rows=rows, first_position=span.start)
-            for layer in {intervention.layer for row in rows for intervention in row}
-        }
-        for layer in {layer for layer, _ in trial.held_heads}:
-            hooks[layer, "heads"] = partial(
-                self._as_in_first_row, layer, [n for at, n in trial.held_heads if at == layer]
-            )
-        if (cache := copy.deepcopy(prefix)) is not None:
-            cache.batch_repeat_interleave(len(rows))
-        tokens = trial.clean.tokens[span].expand(len(rows), -1)
-        resume = start, trial.clean.residuals[start][span].expand(len(rows), -1, -1)
-        read = tokens.new_tensor(trial.read_positions) - span.start
-        cells = torch.arange(len(rows), device=read.device).repeat_interleave(len(read)), read.repeat(len(rows))
-        # An edit of the last block's output may depend on it, at positions that are not read.
-        needed = None if (trial.read_layer, "output") in hooks else cells
-        return self.model.run(tokens, trial.read_layer, hooks, resume=resume, needed=needed, cache=cache)[:, read]
-
-    def _as_in_first_row(self, layer: int, heads: list[int], values: Tensor) -> Tensor:
-        by_head = values.reshape(*values.shape[:2], self.model.anatomy[layer].n_heads, -1).clone()
-        by_head[1:, :, heads] = by_head[:1, :, heads]
-        return by_head.reshape(values.shape)
+        return {target: rows[keep] for target, rows in values.items()}
 
     def gradients(
         self,
-        requests: Sequence[GradientRequest],
-        layer: int,
-        read_layer: int,
-        objective: Callable[[Sequence[int], Sequence[Tensor]], Tensor],
-    ) -> list[tuple[Tensor, Tensor]]:
-        """For each request, the gradients at `layer` and at `read_layer`, each [its positions, d_model].
-
-        `objective` gets the indices of some requests and their residuals at `read_layer`, and returns the
-        sum of their objectives. Rows of a batch don't interact, so one backward pass serves them all.
-        """
-        lengths = [1 + max(request.read_positions) for request in requests]
+        prompts: Prompts,
+        targets: Sequence[Target],
+        objective: Callable[[Batch, Tensor], Tensor],
+        edits: Variant = (),
+    ) -> Iterator[tuple[Batch, Values]]:
+        """Of the sum of `objective`, which gets the residuals that are read, at each target after the edits there.
+        Rows don't interact, so one backward pass serves a batch."""
 
         @torch.enable_grad()
-        def run(indices: list[int]) -> dict[int, tuple[Tensor, Tensor]]:
-            cleans = [(requests[index].clean, lengths[index]) for index in indices]
-            tokens = pad_sequence([clean.tokens[:n] for clean, n in cleans], batch_first=True)
-            start = pad_sequence([clean.residuals[layer][:n] for clean, n in cleans], batch_first=True)
-            sources, source_counts = _cells([requests[index].positions for index in indices], tokens)
-            cells, counts = _cells([requests[index].read_positions for index in indices], tokens)
-            read = self.model.run(tokens, read_layer, {}, resume=(layer, start.requires_grad_()), needed=cells)[cells]
-            at_start, at_read = torch.autograd.grad(objective(indices, read.split(counts)), [start, read])
-            both = zip(at_start[sources].float().split(source_counts), at_read.float().split(counts), strict=True)
-            return dict(zip(indices, both, strict=True))
+        def run(batch: Batch) -> tuple[Batch, Values]:
+            seen, hooks = dict[Site, Tensor](), self._editor(batch).hooks([edits])
 
-        return _in_order(self.in_batches(lengths, run))
+            def note(site: Site, edit: Hook | None, activation: Tensor) -> Tensor:
+                edited = cast(Tensor, edit(activation)) if edit else activation
+                return seen.setdefault(site, edited if edited.requires_grad else edited.detach().requires_grad_())
+
+            hooks |= {site: partial(note, site, hooks.get(site)) for site in map(site_of, targets)}
+            output = self.model.run(batch.tokens, prompts.layer, hooks, batch.known, batch.cells)
+            gradients = torch.autograd.grad(objective(batch, output[batch.cells]).sum(), list(seen.values()))
+            at = {site: (seen[site].detach(), own.float()) for site, own in zip(seen, gradients, strict=True)}
+            return batch, {target: self.coordinates.pull_back(target, *at[site_of(target)]) for target in targets}
+
+        return self._in_batches_of(prompts, run)
+
+    @torch.no_grad()
+    def sweep(
+        self, prompts: Prompts, variants: Sequence[Variant], on_read: Callable[[Batch, int, Tensor], None]
+    ) -> None:
+        """Gives `on_read` each batch under each variant, by its number, with the residuals that are read.
+        Compare variants of one call only: the shape of a batch moves floats."""
+        shared = self._shared_tokens(prompts, variants)
+
+        def run(batch: Batch) -> None:
+            size = len(batch.tokens) * (batch.tokens.shape[1] - shared + shared // SHARED_PER_COMPUTED)
+            while True:
+                packing = self._cheapest_packing(variants, size, prompts.layer)
+                try:
+                    for number, read in Walk(self._editor(batch, shared), batch, prompts.layer, packing).readings():
+                        on_read(batch, number, read)
+                    return
+                except (RuntimeError, MemoryError) as error:
+                    if packing.width == 1:
+                        raise
+                    self._halve_batches(error, packing.width, size)
+
+        list(self._in_batches_of(prompts, run))
+
+    def read(self, prompt: Prompts, variants: Sequence[Variant]) -> Tensor:
+        """For one prompt, [1 + variants, cells, d_model], with the clean pass first."""
+        readings: dict[int, Tensor] = {}
+        self.sweep(prompt, [(), *variants], lambda _, number, read: readings.update({number: read}))
+        return torch.stack([readings[number] for number in range(len(readings))]).float()
+
+    def _editor(self, batch: Batch, shared: int = 0) -> Editor:
+        return Editor(self.coordinates, batch.rows, slice(shared, batch.tokens.shape[1]))
+
+    def _shared_tokens(self, prompts: Prompts, variants: Sequence[Variant]) -> int:
+        """Those before the first that is edited or read."""
+        edits = {edit for variant in variants for edit in variant}
+        if not self.model.can_share_prefixes or all(site_of(edit.target) == Site(prompts.layer) for edit in edits):
+            return 0
+        is_edited = torch.cat([edit.doses != 0 for edit in edits]).any(0)
+        return min(int(is_edited.int().argmax()), *map(min, prompts.read))
+
+    def _cheapest_packing(self, variants: Sequence[Variant], size: int, last_layer: int) -> Packing:
+        def cost(packing: Packing) -> int:
+            return packing.block_passes(last_layer) * (packing.width * size + self.batch_tokens // CALLS_PER_BATCH)
+
+        room = self.batch_tokens // size
+        return min(Packing(variants, 1), Packing(variants, room), key=cost) if room > 1 else Packing(variants, 1)
+
+    def _in_batches_of(self, prompts: Prompts, run: Callable[[Batch], T]) -> Iterator[T]:
+        return self.in_batches(prompts.sizes, lambda indices: run(prompts.batch(indices, self.model.device)))
 
     def in_batches(self, lengths: Sequence[int], run: Callable[[list[int]], T]) -> Iterator[T]:
         """Calls `run` with the indices of items of similar length, as many as fit."""
@@ -227,12 +162,12 @@ class Runner:
             try:
                 result = run(indices)
             except (RuntimeError, MemoryError) as error:
-                self.halve_batches(error, len(indices), length)
+                self._halve_batches(error, len(indices), length)
             else:
                 done += len(indices)
                 yield result
 
-    def halve_batches(self, error: Exception, n_rows: int, length: int) -> None:
+    def _halve_batches(self, error: Exception, n_rows: int, length: int) -> None:
         if not is_out_of_memory(error):
             raise error
         traceback.clear_frames(error.__traceback__)  # They hold the batch's tensors.
@@ -243,14 +178,3 @@ class Runner:
                 'Capture with a lower max_tokens, or register the model with dtype="bfloat16".'
             ) from error
         self.batch_tokens = n_rows * length // 2
-
-
-def _cells(positions: Sequence[Sequence[int]], like: Tensor) -> tuple[Cells, list[int]]:
-    """From each row's positions. Also gives how many each row has."""
-    rows, columns = like.new_tensor([(row, at) for row, own in enumerate(positions) for at in own]).unbind(1)
-    return (rows, columns), [len(own) for own in positions]
-
-
-def _in_order(parts: Iterator[dict[int, T]]) -> list[T]:
-    merged = {index: value for part in parts for index, value in part.items()}
-    return [merged[index] for index in range(len(merged))]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,11 @@ ARCHITECTURES = ("standard", "gated", "jumprelu", "topk")
 NORMALIZATIONS = ("none", "layer_norm", "constant_norm_rescale")
 TOP_GROUP = 16
 OUTLIER_FACTOR = 5.0
-"""A token whose norm is above this many times the layer's median is an outlier, which no SAE models."""
+
+
+def outlier_norm(norms: Tensor) -> float:
+    """From a site's norms on tokens that are not special. No SAE models a token above this."""
+    return OUTLIER_FACTOR * float(norms.median())
 
 
 @dataclass(frozen=True)
@@ -102,17 +106,20 @@ class SaeAdapter:
         activations = (self.activations(residual) if encoded is None else encoded)[..., list(features)]
         if keep is not None:
             activations = activations - activations.new_tensor(keep)
-        return activations @ self.decoder[list(features)] * self.scale(residual)[..., None]
+        return self.decoded(residual, activations, list(features))
 
-    def masked_contribution(self, residual: Tensor, mask: Tensor) -> Tensor:
-        """The same for the features marked in `mask`, however many."""
+    def decoded(self, residual: Tensor, activations: Tensor, features: slice | list[int]) -> Tensor:
+        """What those features add to the residual at these activations."""
+        with fast_products(residual.device) if isinstance(features, slice) else nullcontext():
+            return activations @ self.decoder[features] * self.scale(residual)[..., None]
+
+    def pulled_back(self, residual: Tensor, gradient: Tensor, features: slice | list[int]) -> Tensor:
+        """From a gradient at the residual to one at those features' activations."""
         with fast_products(residual.device):
-            return (self.activations(residual) * mask) @ self.decoder * self.scale(residual)[..., None]
+            return gradient @ self.decoder[features].T * self.scale(residual)[..., None]
 
-    def matched_vectors(self, contribution: Tensor, controls: Sequence[int]) -> Tensor:
-        """[1 + controls, tokens, d_model]: the contribution, then each control's direction at its norm."""
-        directions = normalize(self.decoder[list(controls)], dim=-1)
-        return torch.cat([contribution[None], directions[:, None] * contribution.norm(dim=-1, keepdim=True)])
+    def directions(self, features: Sequence[int]) -> Tensor:
+        return normalize(self.decoder[list(features)], dim=-1)
 
     def encode(self, residual: Tensor) -> Encoding:
         """For residuals of shape [tokens, d_model]. Decodes from the active features alone."""

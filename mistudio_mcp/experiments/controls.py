@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from mistudio_mcp.graph.evidence import ALPHA
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 PARTNER_P = 0.01
 POOL_FACTOR = 3

@@ -9,44 +9,20 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from mistudio_mcp.behaviors.alignment import align
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.cancellation import checkpoint
-from mistudio_mcp.engine.sweeps import Sweeper
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.experiments.activations import Activations
+from mistudio_mcp.schema import Array
 
 LEAST_OF_A_SHAPE = 5
 
 
-class Rows:
-    """For each row of a sweeper: its example, and the lengths of its prompt and of the whole row."""
-
-    def __init__(self, sweeper: Sweeper) -> None:
-        readout = sweeper.readout
-        self.example = [number for number, rows in enumerate(readout.rows_of) for _ in rows]
-        self.first_rows = [rows[0] for rows in readout.rows_of]
-        self.prompt = readout.tokens.new_tensor([len(sweeper.questions[number].prompt) for number in self.example])
-        self.length = readout.tokens.new_tensor([len(row) for row in readout.rows])
-        self.positions = torch.arange(readout.tokens.shape[1], device=readout.tokens.device)
-
-    def at(self, position: int | None) -> Tensor:
-        """[rows, tokens]"""
-        if position is None:
-            return self.positions < self.length[:, None]
-        return self.positions == (self.prompt * (position < 0) + position)[:, None]
-
-    def cells(self, rows: Sequence[int], positions: Array) -> Tensor:
-        """Indices into all rows laid end to end, for some positions of each row given. None lies in the padding."""
-        chosen = self.length.new_tensor(rows)[:, None]
-        return chosen * len(self.positions) + torch.from_numpy(positions).to(chosen).minimum(self.length[chosen] - 1)
-
-
 class Donors:
-    def __init__(self, behavior: Behavior, own: Rows, donor: Rows, seed: int) -> None:
+    def __init__(self, behavior: Behavior, own: Activations, donor: Activations, seed: int) -> None:
         self._own, self._donor, self._items = own, donor, behavior.items
         self._width = len(own.positions)
         by_shape, rng = defaultdict(list), np.random.default_rng([seed, 1])

@@ -1,10 +1,11 @@
 """Cluster profiles: features of one SAE that act as one unit."""
 
-from mistudio_mcp.capture.view import CaptureView, Unit
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.interchange import MAX_STRENGTH, ClusterDefinition, ModelRef, SaeRef, parse
 from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.features.schemas import SaveCluster, SavedCluster
+from mistudio_mcp.graph.schemas import reference
 from mistudio_mcp.schema import Json, rounded
 from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.labels import neuronpedia_url, require_feature
@@ -20,13 +21,13 @@ def complete_member(given: Json, sae: SaeRecord, capture: CaptureView | None) ->
     require_feature(sae, index)
     known: Json = {}
     meta: Json = {"neuronpedia": neuronpedia_url(sae, index)}
-    if capture and (maximum := float(capture.statistic(sae.layer, "max")[index])):
+    if capture and (maximum := float(capture.statistic(sae.dictionary, "max")[index])):
         known = {
             "strength": rounded(min(MAX_STRENGTH, STARTING_STRENGTH * maximum)),
             "max_activation": rounded(maximum),
-            "activation_frequency": rounded(float(capture.frequencies(sae.layer)[index])),
+            "activation_frequency": rounded(float(capture.frequencies(sae.dictionary)[index])),
         }
-        meta["top_tokens"] = capture.top_tokens(Unit(sae.layer, (index,)))
+        meta["top_tokens"] = capture.top_tokens(sae.dictionary.feature(index))
     elif "strength" not in given:
         raise Refusal(
             f"Feature {index} of layer {sae.layer} needs a `strength`, as no capture has seen it fire. "
@@ -44,15 +45,14 @@ def save_cluster(workspace: Workspace, arguments: SaveCluster) -> SavedCluster:
     )
     origin = arguments.model_dump(include={"name", "sae_id"})
     record = store_cluster(workspace.catalog, definition, sae, origin)
+    node = sae.dictionary.cluster(record.id, record.features)
     return SavedCluster(
-        cluster_profile_id=record.id,
-        layer=sae.layer,
+        **reference(node),
         members=[
             {"feature_idx": m["feature_idx"], "strength": m["strength"], "top_tokens": m["meta"].get("top_tokens", [])}
             for m in members
         ],
-        next=f'run_circuit_discovery with mode="seeded" and seed_refs=[{{"layer":{sae.layer},'
-        f'"cluster_profile_id":"{record.id}"}}] finds its partners.',
+        next=f'run_circuit_discovery with seed_refs=[{{"node":"{node.name}"}}] finds its partners.',
     )
 
 

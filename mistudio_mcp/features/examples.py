@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 
 from mistudio_mcp.assets.models.lexicon import lexicon_of
-from mistudio_mcp.capture.view import CaptureView, Unit
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.schema import Array
 
 TOKENS_BEFORE, TOKENS_AFTER = 20, 8
 
@@ -23,14 +24,14 @@ class Excerpt:
     position: int
 
 
-def top_examples(capture: CaptureView, units: Sequence[Unit], n: int) -> list[list[Excerpt]]:
+def top_examples(capture: CaptureView, units: Sequence[Node], n: int) -> list[list[Excerpt]]:
     """Per unit. All events are scanned only for a cluster, or where a feature's strongest ones give too few."""
     strongest, found = cache(capture.store.strongest), {}
-    for unit in (unit for unit in units if len(unit.features) == 1):
-        features, tokens, values = strongest(unit.layer)
-        own = features == unit.features[0]
+    for unit in (unit for unit in units if len(unit.indices) == 1):
+        features, tokens, values = strongest(capture.captured[unit.sae].stored_as)
+        own = features == unit.index
         examples = examples_among(capture, tokens[own], values[own], n)
-        if len(examples) == n or own.sum() == capture.statistic(unit.layer, "events")[unit.features[0]]:
+        if len(examples) == n or own.sum() == capture.statistic(unit.sae, "events")[unit.index]:
             found[unit] = examples
     for unit, events in capture.events(unit for unit in units if unit not in found).items():
         found[unit] = examples_among(capture, *events, n)

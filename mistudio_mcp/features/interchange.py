@@ -14,6 +14,7 @@ from mistudio_mcp.store.records import ModelRecord, SaeRecord
 
 MAX_FEATURES = 20
 MAX_STRENGTH = 300
+_INVALID = "Nothing was stored, as the definition would not be valid."
 
 
 def _ascending_pair(values: list[float]) -> list[float]:
@@ -58,17 +59,15 @@ class DocumentPart(Model):
 P = TypeVar("P", bound=DocumentPart)
 
 
-def parse(part: type[P], data: object) -> P:
+def parse(part: type[P], data: object, field: str = "", lead: str = _INVALID) -> P:
+    def explain(problem: ErrorDetails) -> str:
+        path = ".".join(map(str, [field, *problem["loc"]])).strip(".")
+        return f"{f'`{path}`: ' if path else ''}{problem['msg'].removeprefix('Value error, ')}."
+
     try:
         return part.model_validate(data)
     except ValidationError as error:
-        problems = " ".join(map(_explain, error.errors()[:8]))
-        raise Refusal(f"Nothing was stored, as the definition would not be valid. {problems}") from error
-
-
-def _explain(problem: ErrorDetails) -> str:
-    field = ".".join(map(str, problem["loc"]))
-    return f"{f'`{field}`: ' if field else ''}{problem['msg'].removeprefix('Value error, ')}."
+        raise Refusal(f"{lead} {' '.join(map(explain, error.errors()[:8]))}") from error
 
 
 class ModelRef(DocumentPart):

@@ -5,7 +5,7 @@ import numpy as np
 from mistudio_mcp.assets.dictionaries.registered import directions
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.listing import readable_capture
-from mistudio_mcp.capture.view import CaptureView, Unit
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.features.examples import top_examples
 from mistudio_mcp.features.schemas import (
     Feature,
@@ -15,8 +15,9 @@ from mistudio_mcp.features.schemas import (
     LabelledFeature,
     UpdateLabel,
 )
-from mistudio_mcp.schema import call, leading
-from mistudio_mcp.store.labels import neuronpedia_url, set_label
+from mistudio_mcp.graph.schemas import NodeRef, reference
+from mistudio_mcp.schema import Json, call, leading
+from mistudio_mcp.store.labels import labels_of, neuronpedia_url, set_label
 from mistudio_mcp.store.records import ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -25,32 +26,23 @@ IMPACT_LABEL = "A statistical estimate that runs no model. It is a heuristic and
 
 
 def get_feature(workspace: Workspace, arguments: GetFeature) -> Feature:
-    capture, layer, index = (
-        readable_capture(workspace, arguments.capture_run_id),
-        arguments.layer,
-        arguments.feature_idx,
-    )
-    unit = capture.resolve(layer, index)
-    sae, captured = capture.sae(layer), capture.record.at(layer)
+    capture = readable_capture(workspace, arguments.capture_run_id)
+    unit = capture.resolve(NodeRef(node=arguments.node, layer=arguments.layer, feature_idx=arguments.feature_idx))
+    sae, captured, index = capture.registered(unit.sae), capture.captured[unit.sae], unit.index
     count, total, squares, maximum = (
-        capture.statistic(layer, name)[index].item() for name in ("events", "sum", "sum_of_squares", "max")
+        capture.statistic(unit.sae, name)[index].item() for name in ("events", "sum", "sum_of_squares", "max")
     )
     direction = directions(workspace, sae, "decoder")[index].astype(np.float32)
-    frequency = float(capture.frequencies(layer)[index])
+    frequency = float(capture.frequencies(unit.sae)[index])
     mean, rms = (total / count, (squares / count) ** 0.5) if count else (0.0, 1.0)
     magnitude = mean * captured.mean_scale * float(np.linalg.norm(direction)) / captured.median_norm
     examples = (
         FeatureExample(text=f"{example.before}[[{example.token}]]{example.after}", **vars(example))
         for example in top_examples(capture, [unit], arguments.n_examples)[0]
     )
-    seeds = [{"layer": layer, "feature_idx": index}]
+    seeds = [{"node": unit.name}]
     return Feature(
-        sae_id=sae.id,
-        layer=layer,
-        feature_idx=index,
-        label=capture.labels(layer).get(index),
-        top_tokens=capture.top_tokens(unit, SHOWN_TOKENS),
-        neuronpedia_url=neuronpedia_url(sae, index),
+        **_labelled(workspace, sae, index, capture),
         frequency=frequency,
         n_firings=count,
         max_activation=maximum,
@@ -67,18 +59,20 @@ def get_feature(workspace: Workspace, arguments: GetFeature) -> Feature:
 
 def capture_of_sae(workspace: Workspace, sae: SaeRecord, preferred: str | None = None) -> CaptureView | None:
     model = workspace.catalog.get(ModelRecord, sae.model_id)
-    return CaptureView.find(workspace, {sae.layer: sae.fingerprint}, model.fingerprint, preferred)
+    return CaptureView.find(workspace, [sae.dictionary], model.fingerprint, preferred)
 
 
 def update_label(workspace: Workspace, arguments: UpdateLabel) -> LabelledFeature:
     sae, index = workspace.catalog.get(SaeRecord, arguments.sae_id), arguments.feature_idx
     set_label(workspace.catalog, sae, index, arguments.label)
-    capture = capture_of_sae(workspace, sae)
-    return LabelledFeature(
-        sae_id=sae.id,
-        layer=sae.layer,
-        feature_idx=index,
-        label=arguments.label if arguments.label.strip() else None,
-        top_tokens=capture.top_tokens(Unit(sae.layer, (index,)), SHOWN_TOKENS) if capture else [],
-        neuronpedia_url=neuronpedia_url(sae, index),
-    )
+    return LabelledFeature(**_labelled(workspace, sae, index, capture_of_sae(workspace, sae)))
+
+
+def _labelled(workspace: Workspace, sae: SaeRecord, index: int, capture: CaptureView | None) -> Json:
+    feature = sae.dictionary.feature(index)
+    return reference(feature) | {
+        "sae_id": sae.id,
+        "label": labels_of(workspace.catalog, sae.fingerprint).get(index),
+        "top_tokens": capture.top_tokens(feature, SHOWN_TOKENS) if capture else [],
+        "neuronpedia_url": neuronpedia_url(sae, index),
+    }

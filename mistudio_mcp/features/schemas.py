@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.capture.view import UnitRef, UnitView
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, is_none
+from mistudio_mcp.graph.schemas import NodeRef, NodeView
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Number, Page, Paging, Result, is_none
 
 
 class SearchFeatures(Paging):
@@ -15,7 +15,7 @@ class SearchFeatures(Paging):
     """Words to find in labels and among top tokens."""
     text: str | None = Field(default=None, min_length=1, max_length=2500)
     """A passage: which features fire on it, and where. This runs the model, so it waits for earlier jobs."""
-    similar_to: UnitRef | None = None
+    similar_to: NodeRef | None = None
     """Features whose directions are nearest to this unit's."""
     contrast_capture_run_id: Id | None = None
     """Features that fire more often in this capture than in that one."""
@@ -40,7 +40,7 @@ class Firing(Model):
     """The feature's value."""
 
 
-class FoundFeature(UnitView):
+class FoundFeature(NodeView):
     sae_id: str
     """For update_feature_label and save_cluster_profile."""
     frequency: Number
@@ -64,34 +64,23 @@ class FoundFeatures(Page):
     """Anything left out."""
 
 
-class ReadPassage(Paging):
-    capture_run_id: str
-    text: str
-    layer: int | None
-    max_firings: int
-
-
-class PassageFeature(Model):
-    layer: int
-    feature_idx: int
-    firings: list[Firing]
-    n_firings: int
-
-
-class PassageFeatures(Page):
-    features: list[PassageFeature]
-    note: str | None
-
-
 class GetFeature(Arguments):
     capture_run_id: Id
     """A completed capture."""
-    layer: Index
-    """One of its layers."""
-    feature_idx: Index
-    """A feature of that layer's SAE."""
+    node: Name | None = None
+    """Such as "feature:<sae_id>:12"."""
+    layer: Index | None = None
+    """With `feature_idx`, in place of `node`."""
+    feature_idx: Index | None = None
+    """Of that layer's SAE."""
     n_examples: int = Field(default=8, ge=0, le=50)
     """How many examples to show."""
+
+    @model_validator(mode="after")
+    def _names_a_feature(self) -> Self:
+        if not (self.node.startswith("feature:") if self.node else None not in (self.layer, self.feature_idx)):
+            raise ValueError("give a feature's `node`, or `layer` and `feature_idx`")
+        return self
 
 
 class FeatureExample(Model):
@@ -119,6 +108,8 @@ class ImpactEstimate(Model):
 
 
 class LabelledFeature(Result):
+    node: str
+    """Its name."""
     sae_id: str
     """The SAE that has it."""
     layer: int
@@ -180,8 +171,10 @@ class SaveCluster(Arguments):
 
 
 class SavedCluster(Result):
+    node: str
+    """Its name."""
     cluster_profile_id: str
-    """With `layer`, this is a unit."""
+    """With `layer`, this names it too."""
     layer: int
     """The SAE's layer."""
     members: list[Json]

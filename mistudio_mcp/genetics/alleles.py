@@ -7,13 +7,14 @@ from typing import get_args
 import numpy as np
 import torch
 
-from mistudio_mcp.engine.sites import Patch
+from mistudio_mcp.behaviors.schemas import Ablation
+from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.genetics.components import Component, Part, parts_of
+from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.curves import falls, trend
 from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, Knockout, Lab
 from mistudio_mcp.genetics.results import Allele, AllelicSeries, Dip
-from mistudio_mcp.genetics.schemas import Ablation
+from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.intervals import mean_interval
 
 CORRELATION = 0.8
@@ -28,14 +29,14 @@ _EXPLANATIONS = {
 def measure_series(lab: Lab, members: Sequence[Component], rank: int | None) -> AllelicSeries:
     everything, kinds = frozenset(parts_of(members)), get_args(Ablation)
     effects = dict(zip(kinds, lab.effects([Knockout(everything, ablation=kind) for kind in kinds]), strict=True))
-    # Each head and MLP is reduced on its own, and a group's features together.
-    features = [[part for part in member.parts if part.kind == "feature"] for member in members]
-    blocks = [*([part] for part in parts_of(members) if part.kind != "feature"), *filter(None, features)]
+    # Each head and MLP is reduced on its own, and a group's features and neurons together.
+    features = [[part for part in member.parts if part.node.kind in ("feature", "neuron")] for member in members]
+    blocks = [*([p] for p in parts_of(members) if p.node.kind not in ("feature", "neuron")), *filter(None, features)]
     ranks: list[int] = []
     if all(len(parts) != 1 for parts in features):
         reduced = [_reduced(lab, parts, rank) for parts in blocks]
         ranks = sorted({kept for kept, _ in reduced})
-        (outcome,) = lab.run_named([(f"rank {ranks}", [patch for _, patches in reduced for patch in patches])])
+        (outcome,) = lab.run_named([(f"rank {ranks}", [edit for _, edits in reduced for edit in edits])])
         effects = {"rank": lab.clean - outcome.score} | effects
 
     resolution, means = lab.resolution, np.array([effect.mean() for effect in effects.values()])
@@ -69,9 +70,9 @@ def measure_series(lab: Lab, members: Sequence[Component], rank: int | None) -> 
     return result
 
 
-def _reduced(lab: Lab, parts: Sequence[Part], rank: int | None) -> tuple[int, list[Patch]]:
+def _reduced(lab: Lab, parts: Sequence[PlacedNode], rank: int | None) -> tuple[int, list[Edit]]:
     """Projects the parts' clean values on their top singular vectors over all examples."""
-    clean = [lab.clean_values(lab.site(part)) * lab.where(part)[..., None] for part in parts]
+    clean = [lab.own[part.node] * lab.where(part)[..., None] for part in parts]
     values = torch.cat(clean, dim=-1)
     rows = values[torch.stack([lab.where(part) for part in parts]).any(0)]
     if rank and rank >= values.shape[-1]:
@@ -79,4 +80,4 @@ def _reduced(lab: Lab, parts: Sequence[Part], rank: int | None) -> tuple[int, li
     kept = rank or max(1, min(rows.shape) // 2)
     basis = torch.linalg.svd(rows.cpu(), full_matrices=False).Vh[:kept].to(values.device)
     pieces = (values @ basis.T @ basis).split([piece.shape[-1] for piece in clean], dim=-1)
-    return kept, [Patch(lab.site(part), lab.where(part), piece) for part, piece in zip(parts, pieces, strict=True)]
+    return kept, [Edit(part.node, lab.where(part), "replace", piece) for part, piece in zip(parts, pieces, strict=True)]

@@ -8,7 +8,7 @@ from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab, without
 from mistudio_mcp.genetics.rescue import deciding_rescues
 from mistudio_mcp.genetics.results import ConfoundingSensitivity, Sensitivity
 from mistudio_mcp.intervals import bootstrap_interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 LEAST_E_VALUE = 2.0
 

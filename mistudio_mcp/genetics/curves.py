@@ -4,7 +4,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from mistudio_mcp.intervals import mean_interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 
 def trend(values: Array, resolution: float) -> Array:

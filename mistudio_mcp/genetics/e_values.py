@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mistudio_mcp.intervals import Interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 LARGEST_D = 50
 

@@ -13,14 +13,14 @@ from itertools import combinations
 
 import numpy as np
 
-from mistudio_mcp.engine.sites import Patch
+from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.genetics import interactions
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, ROUNDING, Lab, without
 from mistudio_mcp.genetics.request import EXACT_SHAPLEY
 from mistudio_mcp.genetics.results import Epistasis, Hub, Interaction, Module
 from mistudio_mcp.intervals import mean_interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 SAMPLED_PAIRS = 10
 """Beside those that meet the 2x rule."""
@@ -111,15 +111,15 @@ def _sampled_shapley(lab: Lab, members: Sequence[Component], pairs: Sequence[Ind
     coalitions = interactions.draw_coalitions(lab.n, COALITIONS_PER_EXAMPLE, len(members), rng)
 
     @cache
-    def patches(sample: int, member: int, flipped: bool) -> list[Patch]:
+    def edits(sample: int, member: int, flipped: bool) -> list[Edit]:
         examples = lab.by_row(coalitions[sample, :, member] ^ flipped)
-        return [replace(patch, where=patch.where & examples) for patch in map(lab.ablating, members[member].parts)]
+        return [replace(edit, doses=edit.doses & examples) for edit in map(lab.ablating, members[member].parts)]
 
     flips = list(dict.fromkeys(flip for i, j in pairs for flip in ((), (i,), (j,), (i, j))))
     variants = {
         (sample, flip): (
             f"coalitions {sample}, flipping {' '.join(members[i].name for i in flip) or 'nothing'}",
-            [patch for member in range(len(members)) for patch in patches(sample, member, member in flip)],
+            [edit for member in range(len(members)) for edit in edits(sample, member, member in flip)],
         )
         for sample in range(len(coalitions))
         for flip in flips

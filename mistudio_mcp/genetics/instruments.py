@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mistudio_mcp.engine.sites import Patch
+from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.genetics import regression
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.exposure import Exposure
@@ -23,8 +23,9 @@ from mistudio_mcp.genetics.results import Instrument, InstrumentValidity, SideTe
 from mistudio_mcp.genetics.schemas import Options
 from mistudio_mcp.genetics.screen import heads_and_mlps, rank_parts
 from mistudio_mcp.graph.evidence import ALPHA
+from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.intervals import bootstrap_interval, mean_interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 DOSES = 6
 CHOSEN = 2
@@ -39,7 +40,7 @@ def measure_instruments(
 ) -> InstrumentValidity:
     require_upstream(given, members, lab.model.has_parallel_blocks)
     scored = [*members, *(given if options.design == "observed" else [])]
-    if any(part.kind != "feature" for part in parts_of(scored)) and not len(lab.model.unembedding([0])):
+    if any(part.node.kind != "feature" for part in parts_of(scored)) and not len(lab.model.unembedding([0])):
         return InstrumentValidity(
             status="not_testable", reason="this model has no answer direction in its residual stream"
         )
@@ -78,8 +79,10 @@ def measure_instruments(
 
 def _screened(lab: Lab, members: Sequence[Component]) -> list[Component]:
     parallel, parts = lab.model.has_parallel_blocks, parts_of(members)
-    upstream = [p for p in heads_and_mlps(lab) if all(p.precedes(member, parallel) for member in parts)]
-    ranked = rank_parts(lab.on(lab.halves[0]), upstream, {}, CHOSEN) if upstream else []
+    upstream = [
+        p for p in map(PlacedNode, heads_and_mlps(lab)) if all(p.precedes(member, parallel) for member in parts)
+    ]
+    ranked = rank_parts(lab.on(lab.halves[0]), upstream, [], CHOSEN) if upstream else []
     return [Component.of([part]) for part, estimate in ranked if abs(estimate) > NEGLIGIBLE * abs(ranked[0][1])]
 
 
@@ -121,12 +124,12 @@ def _randomized(lab: Lab, exposure: Exposure, instruments: Sequence[Component], 
     doses = np.random.default_rng([lab.seed, 9]).random((lab.n, DOSES, len(instruments)))
     exposures, outcomes = [], []
     for draw in range(DOSES):
-        patches = []
+        edits = []
         for number, instrument in enumerate(instruments):
-            dose = lab.by_row(doses[:, draw, number])[..., None]
             for full in map(lab.ablating, instrument.parts):
-                patches.append(Patch(full.site, full.where, dose * (full.values - lab.clean_values(full.site)), "add"))
-        outcome, values = lab.sweeper.record(exposure.sites, patches)
+                amounts = full.doses * lab.by_row(doses[:, draw, number])
+                edits.append(Edit(full.target, amounts, "add", full.values - lab.own[full.target]))
+        outcome, values = lab.own.scorer.observe(exposure.nodes, edits)
         lab.outcomes[f"doses {draw} of {' '.join(instrument.name for instrument in instruments)}"] = outcome
         exposures.append(exposure.of(values))
         outcomes.append(outcome.score - lab.clean)

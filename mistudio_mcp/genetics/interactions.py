@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 LEVEL = 0.01
 LEAST_FLIPS = 9999

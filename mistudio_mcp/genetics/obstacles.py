@@ -1,7 +1,7 @@
 """Why nothing that is measured on a behaviour would mean anything."""
 
+from mistudio_mcp.behaviors.schemas import Ablation
 from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, Lab
-from mistudio_mcp.genetics.schemas import Ablation
 from mistudio_mcp.graph.evidence import UNRESOLVED
 
 LEAST_EXAMPLES = 8

@@ -16,10 +16,11 @@ from mistudio_mcp.genetics.rescue import measure_rescue
 from mistudio_mcp.genetics.results import Finding
 from mistudio_mcp.genetics.schemas import CODES, Criterion, Options
 from mistudio_mcp.genetics.verdict import TITLES, language_of
+from mistudio_mcp.schema import Progress
 
 EPISTASIS_WEIGHT = 8
 
-Phase = Callable[[float, float, str], Callable[[float], None]]
+Phase = Callable[[float, float, str], Progress]
 
 
 def run_criteria(

@@ -13,7 +13,7 @@ from statsmodels.sandbox.regression.gmm import IV2SLS
 
 from mistudio_mcp.genetics.interactions import LEAST_FLIPS, sign_flip_test
 from mistudio_mcp.intervals import Interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 LARGEST_F = 1e9
 ROUNDING = 1e-4

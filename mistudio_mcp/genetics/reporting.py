@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from dataclasses import asdict
 
 from pydantic_core import to_json
 
 from mistudio_mcp.assets.provenance import describe_assets, keep_manifest
-from mistudio_mcp.capture.view import Unit
 from mistudio_mcp.features.lookup import capture_of_sae
-from mistudio_mcp.genetics.components import Part
 from mistudio_mcp.genetics.lab import Lab
+from mistudio_mcp.genetics.payload import SECTIONS, KnockoutScores, StudyDesign, StudyRecord
 from mistudio_mcp.genetics.pictures import draw
 from mistudio_mcp.genetics.request import Study
 from mistudio_mcp.genetics.results import Finding
 from mistudio_mcp.genetics.schemas import Criterion, OnBehavior
+from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, leading, rounded
 from mistudio_mcp.store.labels import labels_of
@@ -23,7 +22,6 @@ from mistudio_mcp.store.records import ManifestRecord, new_id
 REPLY_CHARACTERS = 15_000
 LEGEND_CHARACTERS = 3500
 SUMMARY_CHARACTERS = 5000
-SECTIONS = ("matrix", "pairs", "hubs", "modules", "rescues", "curve", "series", "components")
 LEAST_SHOWN = (5, 2, 0)
 
 
@@ -35,7 +33,7 @@ def report(
     arguments: OnBehavior,
     body: Json,
     findings: Mapping[Criterion, Finding],
-    named: Iterable[Part],
+    named: Iterable[PlacedNode],
 ) -> Json:
     """Keeps the manifest, and returns `body` with the fields of `Measured`."""
     manifest_id, pictures = new_id("manifest"), []
@@ -51,20 +49,19 @@ def report(
     headline |= {"criteria": statuses} | {
         key: body[key] for key in ("language", "strengthens", "skipped") if key in body
     }
-    sections = {
-        "summary": {"behavior": behavior, **_fitted(body, SUMMARY_CHARACTERS)[0]},
-        "design": {"statuses": statuses, "size": lab.size, **lab.behavior.model_dump(exclude={"items"})},
+    payload = StudyRecord(
+        provenance=describe_assets(study.model, study.saes),
+        summary={"behavior": behavior, **_fitted(body, SUMMARY_CHARACTERS)[0]},
         **{name: rows for part in _parts(body) for name, rows in part.items() if name in SECTIONS and rows},
-        "findings": [{"name": name, **finding.model_dump(mode="json")} for name, finding in findings.items()],
-        "members": [asdict(member) for member in study.members],
-        "instruments": [asdict(instrument) for instrument in study.instruments],
-        "examples": [item.model_dump() for item in lab.behavior.items],
-        "knockouts": [{"name": name, "metric": list(map(rounded, o.score))} for name, o in lab.outcomes.items()],
-    }
-    features = _legend(job, study, named)
-    provenance = describe_assets(study.model, study.saes)
-    circuit_id = study.circuit.record.id if study.circuit else None
-    keep_manifest(job, manifest_id, kind, arguments, provenance, sections, headline, circuit_id=circuit_id)
+        design=StudyDesign(statuses=statuses, size=lab.size, **lab.behavior.model_dump(exclude={"items"})),
+        findings=[{"name": name, **finding.model_dump(mode="json")} for name, finding in findings.items()],
+        members=study.members,
+        instruments=study.instruments,
+        examples=lab.behavior.items,
+        knockouts=[KnockoutScores(name=name, metric=outcome.score.tolist()) for name, outcome in lab.outcomes.items()],
+    )
+    features, circuit_id = _legend(job, study, named), study.circuit.record.id if study.circuit else None
+    keep_manifest(job, manifest_id, kind, arguments, payload, headline, circuit_id=circuit_id)
     shown, shortened = _fitted(body, REPLY_CHARACTERS - len(to_json(features)))
     extras = {"features": features, "pictures": pictures, "shortened": shortened}
     return shown | extras | {"manifest_id": manifest_id, "behavior": behavior, "ablation": lab.ablation}
@@ -98,14 +95,14 @@ def _fitted(body: Json, characters: int) -> tuple[Json, list[str]]:
     return body, list(shortened)
 
 
-def _legend(job: Job, study: Study, parts: Iterable[Part]) -> dict[str, Json]:
+def _legend(job: Job, study: Study, parts: Iterable[PlacedNode]) -> dict[str, Json]:
     known = {
         sae.id: (labels_of(job.catalog, sae.fingerprint), capture_of_sae(job.workspace, sae)) for sae in study.saes
     }
     entries = []
-    for part in (part for part in parts if part.sae_id):
-        labels, capture = known[part.sae_id]
-        tokens = capture.top_tokens(Unit(part.layer, (part.index,))) if capture else None
-        facts = {"layer": part.layer, "label": labels.get(part.index), "top_tokens": tokens}
+    for part in (part for part in parts if part.node.is_unit):
+        labels, capture = known[part.node.sae.id]
+        tokens = capture.top_tokens(part.node) if capture else None
+        facts = {"layer": part.node.layer, "label": labels.get(part.node.index), "top_tokens": tokens}
         entries.append((part.name, {name: fact for name, fact in facts.items() if fact is not None}))
     return dict(leading(entries, LEGEND_CHARACTERS))

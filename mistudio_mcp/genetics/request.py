@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from mistudio_mcp.assets.nodes import labels_now, require_in_model, resolve_node, sae_of_model
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.genetics.components import Component, Kind, Part, parse_part, parts_of
-from mistudio_mcp.genetics.schemas import CODES, Components, Criterion, Measure, Options, Screen
+from mistudio_mcp.genetics.components import Component, parts_of
+from mistudio_mcp.genetics.schemas import CODES, Components, Criterion, Measure, Options, Screen, ScreenedKind
+from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.catalog import Catalog
-from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -37,8 +39,7 @@ class Study:
         needs = [record.id for record in [self.behavior, self.model, *self.saes, *circuits]]
 
         def labels(result: Json) -> object:
-            known = {sae.id: labels_of(catalog, sae.fingerprint) for sae in self.saes}
-            return [known[part.sae_id].get(part.index) for part in map(parse_part, result["features"])]
+            return labels_now(catalog, [name.partition("@")[0] for name in result["features"]])
 
         return Admission(needs, [record.structure_revision for record in circuits], evidence=labels)
 
@@ -71,7 +72,7 @@ def skipped(options: Options) -> list[Criterion]:
     return [name for name in CODES if name in chosen]
 
 
-def screened_kinds(arguments: Screen) -> list[Kind]:
+def screened_kinds(arguments: Screen) -> list[ScreenedKind]:
     return arguments.kinds or (["feature"] if arguments.sae_ids else ["head", "mlp"])
 
 
@@ -81,7 +82,7 @@ def resolve_screen(workspace: Workspace, arguments: Screen) -> Study:
     model, saes = catalog.get(ModelRecord, behavior.model_id), []
     if "feature" in screened_kinds(arguments):
         ids = arguments.sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
-        if not (saes := [_sae(workspace, model, sae_id) for sae_id in dict.fromkeys(ids)]):
+        if not (saes := [sae_of_model(catalog, sae_id, model) for sae_id in dict.fromkeys(ids)]):
             raise Refusal(f"Model {model.id} has no SAE, so no features. Call register_sae or train_sae.")
     elif arguments.sae_ids:
         raise Refusal('`sae_ids` is given, so add "feature" to `kinds`.')
@@ -93,15 +94,17 @@ def resolve(workspace: Workspace, options: Options, pairwise: bool = False) -> S
     model = workspace.catalog.get(ModelRecord, behavior.model_id)
     circuit = Circuit.load(workspace, options.circuit_id) if options.circuit_id else None
     _require_affordable(len(circuit.members if circuit else options.components or []), pairwise, behavior, model)
-    members = _members(circuit) if circuit else _components(workspace, behavior, model, options.components or [])
+    members = _members(circuit, model) if circuit else _components(workspace, behavior, model, options.components or [])
     if len(options.instruments or []) > MAX_INSTRUMENTS:
         raise Refusal(f"Give at most {MAX_INSTRUMENTS} instruments. An inner list makes several into one.")
     instruments = _components(workspace, behavior, model, options.instruments or [])
     require_upstream(instruments, members, parallel_blocks=False)
     if options.rank and options.rank >= model.d_model:
         raise Refusal(f"`rank` must be below the width of a component, and the model's is {model.d_model}.")
-    sae_ids = dict.fromkeys(part.sae_id for part in parts_of([*members, *instruments]) if part.sae_id)
-    return Study(behavior, model, [_sae(workspace, model, name) for name in sae_ids], members, instruments, circuit)
+    sae_ids = dict.fromkeys(part.node.sae.id for part in parts_of([*members, *instruments]) if part.node.dictionary)
+    return Study(
+        behavior, model, [sae_of_model(workspace.catalog, n, model) for n in sae_ids], members, instruments, circuit
+    )
 
 
 def require_upstream(instruments: Sequence[Component], members: Sequence[Component], parallel_blocks: bool) -> None:
@@ -125,20 +128,12 @@ def _require_affordable(k: int, pairwise: bool, behavior: BehaviorRecord, model:
         )
 
 
-def _sae(workspace: Workspace, model: ModelRecord, sae_id: str) -> SaeRecord:
-    sae = workspace.catalog.get(SaeRecord, sae_id)
-    if sae.model_id != model.id:
-        raise Refusal(f"SAE {sae.id} belongs to model {sae.model_id}, and the behaviour to {model.id}.")
-    return sae
-
-
-def _members(circuit: Circuit) -> list[Component]:
-    saes, components = circuit.require_saes(), []
-    for member in circuit.members:
-        unit = member.unit
-        component = Component.of([Part("feature", unit.layer, index, saes[unit.layer].id) for index in unit.features])
-        components.append(replace(component, name=f"cluster:{unit.cluster_id}") if unit.cluster_id else component)
-    return components
+def _members(circuit: Circuit, model: ModelRecord) -> list[Component]:
+    if (own := circuit.require_model()).id != model.id:
+        raise Refusal(f"Circuit {circuit.record.id} is of model {own.id}, and the behaviour of {model.id}.")
+    if not (nodes := [member.node for member in circuit.members if member.node.kind != "output"]):
+        raise Refusal(f"Circuit {circuit.record.id} has no member but the output. Add some with update_circuit.")
+    return [Component.of([PlacedNode(node)]) for node in nodes]
 
 
 def _components(
@@ -155,17 +150,11 @@ def _components(
     return components
 
 
-def _part(workspace: Workspace, behavior: BehaviorRecord, model: ModelRecord, name: str) -> Part:
-    part = parse_part(name)
-    if part.kind == "feature":
-        sae = _sae(workspace, model, part.sae_id)
-        if part.index >= sae.n_features:
-            raise Refusal(f"There is no {name}: that SAE has features 0 to {sae.n_features - 1}.")
-        part = replace(part, layer=sae.layer)
-    elif part.index >= (n_heads := model.heads_in(part.layer)) or part.layer >= model.n_layers:
-        raise Refusal(
-            f"There is no {name}: the model has layers 0 to {model.n_layers - 1} and heads 0 to {n_heads - 1}."
-        )
+def _part(workspace: Workspace, behavior: BehaviorRecord, model: ModelRecord, name: str) -> PlacedNode:
+    part = PlacedNode.parse(name, partial(resolve_node, workspace.catalog))
+    if part.node.kind == "output":
+        raise Refusal("The output is what is measured, so it cannot be a component. Leave it out.")
+    require_in_model(workspace.catalog, part.node, model)
     if part.position is not None and not -behavior.shortest_prompt <= part.position < behavior.shortest_prompt:
         raise Refusal(f"{name} lies outside the shortest prompt, which has {behavior.shortest_prompt} tokens.")
     return part

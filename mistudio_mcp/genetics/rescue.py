@@ -6,20 +6,22 @@ Restoring the very site that was ablated recovers everything in any network, so 
 - counterfactual: run the counterfactual prompt, and give a component, or all of them, their clean values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import numpy as np
-import torch
 
-from mistudio_mcp.engine.sites import Whole
-from mistudio_mcp.engine.sweeps import Outcome
-from mistudio_mcp.genetics.components import Component, Part, parts_of
+from mistudio_mcp.engine.scoring import Outcome
+from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.lab import MAJOR, Lab, without
 from mistudio_mcp.genetics.results import Norms, Rescue, Rescued
+from mistudio_mcp.genetics.screen import heads_and_mlps
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.intervals import mean_interval, ratio_interval
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 
 RECOVERY = 0.8
 OVERSHOOT = 1.2
@@ -92,7 +94,7 @@ def _bypasses(lab: Lab, members: Sequence[Component]) -> list[Reversal]:
     everything, plans = parts_of(members), []
     for member, effect in zip(members, lab.effects([without(member.parts) for member in members]), strict=True):
 
-        def follows(part: Part, member: Component = member) -> bool:
+        def follows(part: PlacedNode, member: Component = member) -> bool:
             return any(own.precedes(part, lab.model.has_parallel_blocks) for own in member.parts)
 
         downstream = [part for part in everything if part not in member.parts and follows(part)]
@@ -117,31 +119,29 @@ def _counterfactual(lab: Lab, members: Sequence[Component], restored: Sequence[C
     ]
 
 
-def _stand_ins(lab: Lab, parts: Sequence[Part], members: Sequence[Part]) -> list[Part]:
-    """For each part a non-member of its kind: a head or MLP of the nearest layer, or the feature of its SAE that is
-    nearest in total activation."""
-    rng, taken, chosen = np.random.default_rng([lab.seed, 8]), {part.unit for part in members}, []
-    masses = {sae_id: _masses(lab, sae_id, layer) for sae_id, layer in {(p.sae_id, p.layer) for p in parts if p.sae_id}}
-    n_heads = [block.n_heads for block in lab.model.anatomy]
+def _stand_ins(lab: Lab, parts: Sequence[PlacedNode], members: Sequence[PlacedNode]) -> list[PlacedNode]:
+    """For each part a non-member of its kind: the feature of its SAE that is nearest in total activation, a neuron of
+    its MLP, or a head or MLP of the nearest layer."""
+    rng, taken, chosen = np.random.default_rng([lab.seed, 8]), {part.node for part in members}, []
+    totals = cache(lambda sae: lab.own.totals(sae, lab.own.ordinary(sae.site)).cpu().numpy())
+    options: Iterable[Node]
     for part in parts:
-        if part.kind == "feature":
-            nearest = np.argsort(np.abs(masses[part.sae_id] - masses[part.sae_id][part.index]), kind="stable")
-            options = [replace(part, index=int(index)) for index in nearest[: len(taken) + 1]]
+        node = part.node
+        if node.kind == "feature":
+            nearest = np.argsort(np.abs(totals(node.sae) - totals(node.sae)[node.index]), kind="stable")
+            options = map(node.sae.feature, nearest.tolist())
+        elif node.kind == "neuron":
+            options = (
+                replace(node, indices=(n,)) for n in rng.permutation(lab.runner.coordinates.width(node.site)).tolist()
+            )
         else:
-            layers = sorted(range(len(lab.model.blocks)), key=lambda layer: (abs(layer - part.layer), -layer))
-            indices = rng.permutation(max(n_heads)).tolist() if part.kind == "head" else [0]
-            options = [
-                replace(part, layer=at, index=index) for at in layers for index in indices if index < n_heads[at]
-            ]
-        if option := next((option for option in options if option.unit not in taken), None):
-            taken.add(option.unit)
-            chosen.append(option)
+            order = rng.permutation(max(b.n_heads for b in lab.model.anatomy)).tolist() if node.kind == "head" else [0]
+            alike = (option for option in heads_and_mlps(lab) if option.kind == node.kind)
+            options = sorted(alike, key=lambda n: (abs(n.layer - node.layer), -n.layer, order.index(n.index)))
+        if option := next((option for option in options if option not in taken), None):
+            taken.add(option)
+            chosen.append(replace(part, node=option))
     return chosen
-
-
-def _masses(lab: Lab, sae_id: str, layer: int) -> Array:
-    rows = lab.clean_values(Whole((layer, "output")))[lab.ordinary_tokens(layer)]
-    return torch.stack([lab.saes[sae_id].activations(part).sum(0) for part in rows.split(1024)]).sum(0).cpu().numpy()
 
 
 def _report(lab: Lab, experiment: Reversal) -> Rescued:

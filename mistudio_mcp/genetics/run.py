@@ -1,21 +1,19 @@
 """The genetics jobs, and running their manifests again."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
-from mistudio_mcp.assets.dictionaries.registered import load_sae
-from mistudio_mcp.assets.models.registration import load_model
-from mistudio_mcp.assets.provenance import Delta, describe_assets, find_assets
+from mistudio_mcp.assets.nodes import resolve_node
+from mistudio_mcp.assets.provenance import Delta, load_runner, runner_for
 from mistudio_mcp.behaviors.drafting import load_behavior
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.genetics import obstacles, results
-from mistudio_mcp.genetics.components import Component, parse_part, parts_of
+from mistudio_mcp.genetics.components import parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
+from mistudio_mcp.genetics.payload import StudyRecord
 from mistudio_mcp.genetics.protocol import run_criteria
 from mistudio_mcp.genetics.reporting import report
 from mistudio_mcp.genetics.request import (
@@ -30,29 +28,26 @@ from mistudio_mcp.genetics.request import (
 from mistudio_mcp.genetics.schemas import CODES, Criterion, Measure, OnBehavior, Options, Screen
 from mistudio_mcp.genetics.screen import screen
 from mistudio_mcp.genetics.verdict import verdict
+from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, call
+from mistudio_mcp.schema import call
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import CircuitRecord
 
 
-def _lab(job: Job, provenance: Json, behavior: Behavior, arguments: OnBehavior) -> Lab:
-    job.progress(0.01, "Loading the model.")
-    model, saes = find_assets(job.catalog, provenance)
-    runner = Runner(load_model(job, model))
-    adapters = {named["id"]: load_sae(job, sae) for named, sae in zip(provenance["saes"], saes, strict=True)}
-    return Lab(runner, behavior, adapters, arguments.ablation, arguments.seed, job.phase(0.05, 0.97, "Screening."))
+def _lab(job: Job, runner: Runner, behavior: Behavior, arguments: OnBehavior) -> Lab:
+    return Lab(runner, behavior, arguments.ablation, arguments.seed, job.phase(0.05, 0.97, "Screening."))
 
 
 def _lab_for(job: Job, study: Study, arguments: OnBehavior) -> Lab:
-    return _lab(job, describe_assets(study.model, study.saes), load_behavior(job.workspace, study.behavior), arguments)
+    return _lab(job, load_runner(job, study.model, study.saes), load_behavior(job.workspace, study.behavior), arguments)
 
 
 def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
     study = resolve_screen(job.workspace, arguments)
-    lab, layers = _lab_for(job, study, arguments), {sae.id: sae.layer for sae in study.saes}
-    found = screen(lab, screened_kinds(arguments), layers, arguments.top)
-    parts = (parse_part(candidate.component) for candidate in found.components)
-    features = [replace(part, layer=layers[part.sae_id]) for part in parts if part.sae_id]
+    lab = _lab_for(job, study, arguments)
+    found = screen(lab, screened_kinds(arguments), arguments.top)
+    named = [PlacedNode(resolve_node(job.catalog, candidate.component)) for candidate in found.components]
     notable = [c.component for c in found.components if max(c.effect, c.estimate) >= NEGLIGIBLE * lab.size][
         :EXACT_SHAPLEY
     ]
@@ -66,7 +61,7 @@ def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
         advice = f"These effects say little: {obstacle}{obstacles.OR_ZERO}."
     elif not notable:
         advice = "No single component costs 5% of the behaviour. Try groups of them, or other kinds."
-    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, features)
+    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, named)
     return results.ScreenResult(**fields, next=advice)
 
 
@@ -109,32 +104,24 @@ def run_genetics_protocol(job: Job, arguments: Measure) -> results.ProtocolResul
     return results.ProtocolResult(**fields, next=advice)
 
 
-def rerun(job: Job, payload: Json) -> list[Delta]:
+def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     """Compares every knockout's mean, as a share of the behaviour, and every status."""
-    design, config = payload["design"], payload["config"]
-    behavior = Behavior.model_validate(design | {"items": payload["examples"]})
-    absent = " (not chosen this time)"
-    if design["statuses"]:
-        options = Options.model_validate(config)
-        lab = _lab(job, payload["provenance"], behavior, options)
-        members, instruments = (
-            TypeAdapter(list[Component]).validate_python(payload[n]) for n in ("members", "instruments")
-        )
-        findings = run_criteria(lab, members, instruments, options, list(design["statuses"]), job.phase)
-        same = {name: finding.status for name, finding in findings.items()} == design["statuses"]
+    payload, absent, same = manifest.payload(StudyRecord), " (not chosen this time)", True
+    design, behavior = payload.design, Behavior(metric=payload.design.metric, items=payload.examples)
+    arguments = (Options if design.statuses else Screen).model_validate(payload.config)
+    lab = _lab(job, runner_for(job, payload.provenance), behavior, arguments)
+    if isinstance(arguments, Screen):
+        screen(lab, screened_kinds(arguments), arguments.top)
+    else:
+        findings = run_criteria(lab, payload.members, payload.instruments, arguments, list(design.statuses), job.phase)
+        same = {name: finding.status for name, finding in findings.items()} == design.statuses
         if not same and all(finding.status == "not_testable" for finding in findings.values()):
             absent = f" (not testable now: {next(iter(findings.values())).reason})"
-    else:
-        arguments = Screen.model_validate(config)
-        lab, same = _lab(job, payload["provenance"], behavior, arguments), True
-        screen(
-            lab, screened_kinds(arguments), {s["id"]: s["layer"] for s in payload["provenance"]["saes"]}, arguments.top
-        )
-    scale, deltas = max(abs(design["size"]), 1e-3), []
-    for row in payload["knockouts"]:
-        outcome = lab.baseline.clean if row["name"] == "clean" else lab.outcomes.get(row["name"])
-        before, after = np.mean(row["metric"]) / scale, outcome.score.mean() / scale if outcome else 0
-        name = row["name"][:300] + ("" if outcome else absent)
+    scale, deltas = max(abs(design.size), 1e-3), []
+    for row in payload.knockouts:
+        outcome = lab.baseline.clean if row.name == "clean" else lab.outcomes.get(row.name)
+        before, after = np.mean(row.metric) / scale, outcome.score.mean() / scale if outcome else 0
+        name = row.name[:300] + ("" if outcome else absent)
         deltas.append(
             Delta(
                 name=name,

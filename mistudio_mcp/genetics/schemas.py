@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.genetics.components import Kind
+from mistudio_mcp.behaviors.schemas import Ablation
 from mistudio_mcp.schema import Arguments, Id, Name, Seed
 
-Ablation = Literal["mean", "resample", "zero"]
+ScreenedKind = Literal["head", "mlp", "feature"]
 Criterion = Literal[
     "epistasis", "rescue", "knockout_order", "instrument_validity", "confounding_sensitivity", "allelic_series"
 ]
@@ -32,7 +32,7 @@ class OnBehavior(Arguments):
 
 
 class Screen(OnBehavior):
-    kinds: Annotated[list[Kind], Field(min_length=1)] | None = None
+    kinds: Annotated[list[ScreenedKind], Field(min_length=1)] | None = None
     """Default: features if `sae_ids` is given, else heads and MLPs."""
     sae_ids: Annotated[list[Id], Field(min_length=1, max_length=32)] | None = None
     """Default for features: all of the model's SAEs."""
@@ -42,9 +42,9 @@ class Screen(OnBehavior):
 
 class Measure(OnBehavior):
     components: Components | None = None
-    """Such as "head:9.6", "mlp:3" or "feature:<sae_id>:12", with "@-1" for one position. An inner list is one group."""
+    """Nodes, such as head:9.6 or mlp:3@-1. An inner list is a group."""
     circuit_id: Id | None = None
-    """Its members, in place of `components`."""
+    """In place of `components`."""
 
     @model_validator(mode="after")
     def _one_subject(self) -> Self:

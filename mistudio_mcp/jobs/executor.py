@@ -23,8 +23,7 @@ from mistudio_mcp.jobs.failures import explain_failure
 from mistudio_mcp.jobs.job import STARTING, Admission, Job
 from mistudio_mcp.jobs.lease import DeviceLease
 from mistudio_mcp.jobs.tasks import Task, Tasks, completed_key
-from mistudio_mcp.schema import recorded
-from mistudio_mcp.store.files import digest
+from mistudio_mcp.schema import digest, recorded
 from mistudio_mcp.store.records import METHODS_REVISION, new_id
 from mistudio_mcp.store.workspace import Workspace
 

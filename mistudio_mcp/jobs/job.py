@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from mistudio_mcp.errors import Cancelled
 from mistudio_mcp.jobs.tasks import Task, Tasks
-from mistudio_mcp.schema import Json
+from mistudio_mcp.schema import Json, Progress
 from mistudio_mcp.store.records import Record
 from mistudio_mcp.store.workspace import Workspace
 
@@ -90,7 +90,7 @@ class Job:
     def check_in(self) -> None:
         self.progress(0, self._message)
 
-    def phase(self, start: float, end: float, message: str) -> Callable[[float], None]:
+    def phase(self, start: float, end: float, message: str) -> Progress:
         """Begins a part of the job, and returns a function that takes progress within that part."""
         self.progress(start, message)
         return lambda fraction: self.progress(start + (end - start) * fraction, message)

@@ -8,8 +8,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import Json, Model
-from mistudio_mcp.store.files import digest
+from mistudio_mcp.schema import Json, Model, digest
 from mistudio_mcp.store.records import new_id, now
 from mistudio_mcp.store.workspace import Workspace
 

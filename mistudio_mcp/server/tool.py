@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, get_type_hints
 
 import anyio.to_thread
 from mcp import types
@@ -16,8 +16,6 @@ from mistudio_mcp.schema import Json
 from mistudio_mcp.server import wire
 from mistudio_mcp.settings import Category
 from mistudio_mcp.store.workspace import Workspace
-
-A = TypeVar("A", bound=BaseModel)
 
 CORE: frozenset[Category] = frozenset({"core"})
 CIRCUITS: frozenset[Category] = frozenset({"circuits"})
@@ -96,10 +94,18 @@ class Tool:
         return f"`{place}`: {message}. ({fields[str(location[0])].description})"
 
 
-def in_thread(function: Callable[[Workspace, A], BaseModel]) -> Handler:
-    """A handler for a stage function that answers at once."""
+def quick_tool(
+    name: str,
+    title: str,
+    description: str,
+    function: Callable[[Workspace, Any], BaseModel],
+    hints: types.ToolAnnotations,
+    categories: frozenset[Category],
+) -> Tool:
+    """For a stage function that answers at once. Its annotations give the schemas."""
 
-    async def handler(call: Call, arguments: A) -> BaseModel:
+    async def handler(call: Call, arguments: BaseModel) -> BaseModel:
         return await anyio.to_thread.run_sync(function, call.executor.workspace, arguments)
 
-    return handler
+    annotations = get_type_hints(function)
+    return Tool(name, title, description, annotations["arguments"], annotations["return"], handler, hints, categories)

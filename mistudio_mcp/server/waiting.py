@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 class Waiting(Arguments):
     wait_seconds: float = Field(default=20, ge=0, le=45)
-    """If not done by then, call get_task_status."""
+    """Then call get_task_status."""
 
 
 class TaskView(Result, Generic[R]):

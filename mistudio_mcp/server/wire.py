@@ -11,9 +11,8 @@ from mistudio_mcp.schema import Json
 
 _UNINFORMATIVE = [
     ("minLength", 1),
-    ("maxLength", 100),
-    ("maxLength", 1000),
-    ("maxLength", 100_000),
+    ("minItems", 1),
+    *(("maxLength", length) for length in (100, 1000, 2000, 8000, 10_000, 100_000)),
     ("exclusiveMaximum", 2**31),
     ("exclusiveMaximum", 2**63),
     ("additionalProperties", False),
@@ -48,13 +47,17 @@ def _plain(node: Any, definitions: Json) -> Any:
     if "prefixItems" in node:
         options = (branch for item in node.pop("prefixItems") for branch in _branches(item, definitions))
         node["items"] = {"anyOf": list({to_json(option): option for option in options}.values())}
+    if node.get("minimum") == 0 and node.get("exclusiveMaximum") in (2**31, 2**63):  # An index or a seed.
+        del node["minimum"]
     plain = {
         key: value
         for key, value in node.items()
         if key not in ("title", "pattern", "$defs") and value is not None and (key, value) not in _UNINFORMATIVE
     }
     if "properties" in plain:
-        plain["properties"] = {name: _plain(value, definitions) for name, value in plain["properties"].items()}
+        plain["properties"] = {
+            name: _plain(own, definitions) for name, own in plain["properties"].items() if "unlisted" not in own
+        }
     if "anyOf" in plain:
         plain["anyOf"] = [_plain(branch, definitions) for branch in plain["anyOf"]]
     if "items" in plain:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from mistudio_mcp.assets.models.registration import fetch_model
 from mistudio_mcp.assets.provenance import Delta, keep_manifest
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.formats.mistudio import Budget, Calibration
+from mistudio_mcp.circuits.notes import Budget, Calibration
 from mistudio_mcp.features.interchange import parse
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, leading, rounded
@@ -23,10 +23,12 @@ from mistudio_mcp.steering.core import SteeredModel
 from mistudio_mcp.steering.endpoint_judge import EndpointJudge
 from mistudio_mcp.steering.judge import Answer, Hearing, Judge, Unreliable
 from mistudio_mcp.steering.local_judge import LocalJudge
+from mistudio_mcp.steering.payloads import DialSearch, strength_rows, strengths_of
 from mistudio_mcp.steering.probes import ProbeChoice, rounds, theme_of
 from mistudio_mcp.steering.request import JudgeChoice, allowed_endpoint, choose_judge
 from mistudio_mcp.steering.schemas import ANSWER_TOKENS, Band, Calibrate, Calibrated, Probe, Status
-from mistudio_mcp.store.records import new_id, now
+from mistudio_mcp.store.manifests import StoredManifest
+from mistudio_mcp.store.records import new_id
 
 KIND = "calibration"
 LOW_CLIFF = 0.2
@@ -140,7 +142,6 @@ def _open(job: Job, choice: JudgeChoice) -> Judge:
 def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
     circuit = Circuit.load(job.workspace, arguments.circuit_id)
     recipe, choice = of_circuit(circuit), choose_judge(job.workspace, arguments.judge_endpoint, arguments.judge_model)
-    job.progress(0.01, "Loading the model.")
     search = Search(job, SteeredModel(job, recipe.provenance, recipe.strengths), arguments, choice)
     given, theme = arguments.probes or [], theme_of(circuit)
     status, reason = search.run(
@@ -161,15 +162,16 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
             manifest_ref=manifest_id,
         )
     summary = {"calibration_status": status, "reason": reason, "figures": search.figures, "judge": choice.model_dump()}
-    sections = {
-        "summary": summary,
-        "steps": sorted(search.steps, key=lambda step: step["dial"]),
-        "probes": search.selection.tried,
-        "drift": [{"dial": dial, "kl": kl} for dial, kl in sorted(search.drift.items())],
-        "verdicts": search.hearing.rows if search.hearing else [],
-        "strengths": recipe.strengths,
-    }
-    keep_manifest(job, manifest_id, KIND, arguments, recipe.provenance, sections, summary, circuit_id=circuit.record.id)
+    payload = DialSearch(
+        provenance=recipe.provenance,
+        summary=summary,
+        steps=sorted(search.steps, key=lambda step: step["dial"]),
+        probes=search.selection.tried,
+        drift=[{"dial": dial, "kl": kl} for dial, kl in sorted(search.drift.items())],
+        verdicts=search.hearing.rows if search.hearing else [],
+        strengths=strength_rows(recipe.strengths),
+    )
+    keep_manifest(job, manifest_id, KIND, arguments, payload, circuit_id=circuit.record.id)
     is_current = _apply(job, recipe, arguments.circuit_id, manifest_id, band)
     section = (
         "steps" if search.steps else "probes" if search.selection.tried else "verdicts" if search.hearing else "drift"
@@ -183,8 +185,8 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
         applied=is_current and band is not None,
         judge=choice.model_dump(),
         steps=[
-            {"dial": s["dial"], "correct": sum(s["correct"]), "of": len(s["correct"])}
-            for s in sorted(search.steps, key=lambda s: s["dial"])
+            {"dial": step["dial"], "correct": sum(step["correct"]), "of": len(step["correct"])}
+            for step in payload.steps
         ],
         replaced_probes=[
             probe.prompt[:200] for probe in given if search.selection.tried and probe not in search.selection.probes
@@ -198,32 +200,27 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
 def _apply(job: Job, recipe: Recipe, circuit_id: str, manifest_id: str, band: Band | None) -> bool:
     """Returns whether the circuit still is the one that was measured."""
     circuit = Circuit.load(job.workspace, circuit_id)
-    record, definition, measured = circuit.record, circuit.definition, recipe.circuit
-    if (
-        measured is None
-        or measured.record.structure_revision != record.structure_revision
-        or of_circuit(circuit).identity != recipe.identity
-    ):
+    record, about, measured = circuit.record, circuit.structure.about, recipe.circuit
+    is_same = measured and measured.record.structure_revision == record.structure_revision
+    if not is_same or circuit.structure.strengths() != recipe.strengths:
         return False
     record.calibration_manifests.append(manifest_id)
     if band:
-        definition.calibration = parse(Calibration, band.model_dump())
-        definition.budget = definition.budget or Budget()
-        definition.budget.set_dial(band.sweet_spot, band.onset, band.cliff)
-        record.definition, record.updated_at = definition.document(), now()
+        about.calibration, about.budget = parse(Calibration, band.model_dump()), about.budget or Budget()
+        about.budget.set_dial(band.sweet_spot, band.onset, band.cliff)
+        circuit.structure.write_into(record)
     job.catalog.put(record)
     return True
 
 
-def rerun(job: Job, payload: Json) -> list[Delta]:
+def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     """With the probes that were tried then, in the same rounds."""
-    summary, by_source = payload["summary"], dict[str, list[Probe]]()
-    for row in payload["probes"]:
+    payload = manifest.payload(DialSearch)
+    summary, by_source = payload.summary, dict[str, list[Probe]]()
+    for row in payload.probes:
         by_source.setdefault(row["source"], []).append(Probe(prompt=row["prompt"], expected=row["expected"]))
-    model = SteeredModel(job, payload["provenance"], payload["strengths"])
-    search = Search(
-        job, model, Calibrate.model_validate(payload["config"]), JudgeChoice.model_validate(summary["judge"])
-    )
+    model = SteeredModel(job, payload.provenance, strengths_of(payload))
+    search = Search(job, model, Calibrate.model_validate(payload.config), JudgeChoice.model_validate(summary["judge"]))
     status, _ = search.run(lambda _: iter(by_source.items()))
     return [
         Delta(

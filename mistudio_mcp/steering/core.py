@@ -1,39 +1,30 @@
 """The one steering core, under the recorder and calibration alike."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os.path import commonprefix
 
-import torch
-
-from mistudio_mcp.assets.provenance import find_assets, load_assets
+from mistudio_mcp.assets.provenance import find_assets, runner_for
 from mistudio_mcp.engine.chat import chat_tokens, plain_tokens
 from mistudio_mcp.engine.generation import Steerer
 from mistudio_mcp.engine.readout import Question
-from mistudio_mcp.engine.sweeps import Sweeper
+from mistudio_mcp.engine.scoring import Scorer
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json
+from mistudio_mcp.schema import Progress
 from mistudio_mcp.steering.facts import FACTS
+from mistudio_mcp.store.manifests import Origin
 
 DRIFT_FACTS = 8
 
 
 class SteeredModel:
-    def __init__(self, job: Job, provenance: Json, strengths: Sequence[Json]) -> None:
-        runner, saes = load_assets(job, provenance)
-        self._runner, self._model = runner, runner.model
+    def __init__(self, job: Job, provenance: Origin, strengths: Mapping[Node, float]) -> None:
+        self._runner = runner_for(job, provenance)
+        self._model = self._runner.model
         self._prefix = self._model.prefix(find_assets(job.catalog, provenance)[1][0].prepend_bos)
-        vectors = {
-            layer: (
-                sae,
-                torch.stack(
-                    [s["strength"] * sae.decoder[s["feature_idx"]] for s in strengths if s["layer"] == layer]
-                ).sum(0),
-            )
-            for layer, sae in saes.items()
-        }
-        self._steerer = Steerer(runner, vectors, self._model.prefix(True))
+        self._steerer = Steerer(self._runner, strengths, self._model.prefix(True))
 
     def _tokens(self, prompt: str) -> list[int]:
         tokenizer = self._model.tokenizer
@@ -52,7 +43,7 @@ class SteeredModel:
         return self._model.context_size - len(self._tokens(prompt))
 
     def outputs(
-        self, prompts: Sequence[list[int]], dials: Sequence[float], max_tokens: int, progress: Callable[[float], None]
+        self, prompts: Sequence[list[int]], dials: Sequence[float], max_tokens: int, progress: Progress
     ) -> dict[float, list[str]]:
         """For each dial, each prompt's new text. All are generated together."""
         rows = [(tokens, dial) for dial in dict.fromkeys(dials) for tokens in prompts]
@@ -72,7 +63,7 @@ class SteeredModel:
         before, through = (plain_tokens(self._model.tokenizer, text) for text in (start.rstrip(), start + answer))
         shared = min(len(commonprefix([before, through])), len(through) - 1)
         question = Question(self._tokens(prompt) + through[:shared], [through[shared:]], [])
-        return math.exp(Sweeper(self._runner, [question], "log_prob").clean().score[0])
+        return math.exp(Scorer(self._runner, [question], "log_prob").clean.score[0])
 
     def drift_meter(self) -> Callable[[float], float]:
         """On fixed text: some plain questions, read along their answers."""

@@ -2,17 +2,18 @@
 
 from mistudio_mcp.assets.provenance import Delta, keep_manifest
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, call
+from mistudio_mcp.schema import call
 from mistudio_mcp.steering.artifacts import of_artifact
 from mistudio_mcp.steering.core import SteeredModel
+from mistudio_mcp.steering.payloads import Transcripts, strength_rows, strengths_of
 from mistudio_mcp.steering.samples import KIND, recording
 from mistudio_mcp.steering.schemas import Recorded, RecordSamples, Sample, Transcript
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import ManifestRecord, new_id
 
 
 def record(job: Job, arguments: RecordSamples) -> Recorded:
     recipe = of_artifact(job.workspace, arguments.artifact)
-    job.progress(0.01, "Loading the model.")
     model = SteeredModel(job, recipe.provenance, recipe.strengths)
     prompts = [model.tokens(prompt, arguments.max_tokens) for prompt in arguments.prompts]
     texts = model.outputs(prompts, [0, *arguments.dials], arguments.max_tokens, job.phase(0.05, 0.99, "Generating."))
@@ -27,23 +28,20 @@ def record(job: Job, arguments: RecordSamples) -> Recorded:
                 )
                 for dial in arguments.dials
             ],
-        ).model_dump()
+        )
         for number, prompt in enumerate(arguments.prompts)
     ]
     manifest_id = new_id("manifest")
     artifact = arguments.artifact.model_dump(exclude={"features"}, exclude_none=True) | {"model_id": recipe.model.id}
     summary = {"artifact": artifact, "n_features": len(recipe.strengths), "band": band}
-    sections = {"summary": summary, "transcripts": transcripts, "strengths": recipe.strengths, "prompt_tokens": prompts}
-    keep_manifest(
-        job,
-        manifest_id,
-        KIND,
-        arguments,
-        recipe.provenance,
-        sections,
-        summary,
-        circuit_id=arguments.artifact.circuit_id,
+    payload = Transcripts(
+        provenance=recipe.provenance,
+        summary=summary,
+        transcripts=transcripts,
+        prompt_tokens=prompts,
+        strengths=strength_rows(recipe.strengths),
     )
+    keep_manifest(job, manifest_id, KIND, arguments, payload, circuit_id=arguments.artifact.circuit_id)
     shown = recording(job.workspace, job.catalog.get(ManifestRecord, manifest_id))
     advice = None
     if len(shown.transcripts) < len(transcripts):
@@ -53,15 +51,14 @@ def record(job: Job, arguments: RecordSamples) -> Recorded:
     return Recorded(**shown.model_dump(), next=advice)
 
 
-def rerun(job: Job, payload: Json) -> list[Delta]:
+def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     """For each dial, the share of outputs that come back letter for letter."""
-    config, transcripts = payload["config"], payload["transcripts"]
-    model = SteeredModel(job, payload["provenance"], payload["strengths"])
-    texts = model.outputs(
-        payload["prompt_tokens"], [0, *config["dials"]], config["max_tokens"], job.phase(0.05, 1, "Generating again.")
-    )
-    before = {0: [transcript["unsteered_output"] for transcript in transcripts]}
-    before |= {dial: [t["samples"][n]["steered_output"] for t in transcripts] for n, dial in enumerate(config["dials"])}
+    payload = manifest.payload(Transcripts)
+    dials, model = payload.config["dials"], SteeredModel(job, payload.provenance, strengths_of(payload))
+    progress = job.phase(0.05, 1, "Generating again.")
+    texts = model.outputs(payload.prompt_tokens, [0, *dials], payload.config["max_tokens"], progress)
+    before = {0: [transcript.unsteered_output for transcript in payload.transcripts]}
+    before |= {dial: [t.samples[n].steered_output for t in payload.transcripts] for n, dial in enumerate(dials)}
     shares = {dial: sum(map(str.__eq__, old, texts[dial])) / len(old) for dial, old in before.items()}
     return [
         Delta(name=f"outputs at dial {dial:g}", original=1, reproduced=share, delta=1 - share, same_verdict=True)

@@ -5,8 +5,9 @@ from pydantic_core import to_json
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json, call, leading
+from mistudio_mcp.steering.payloads import Transcripts, strengths_of
 from mistudio_mcp.steering.schemas import GetSamples, Recording, Samples, Transcript
-from mistudio_mcp.store.manifests import read_payload
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import CircuitRecord, ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -25,19 +26,17 @@ def _fitting(row: Json) -> Transcript:
     return transcript
 
 
-def _is_current(workspace: Workspace, record: ManifestRecord, payload: Json) -> bool | None:
-    if (stored := workspace.catalog.get_if_present(CircuitRecord, record.circuit_id)) is None:
-        return None
-    circuit = Circuit(workspace, stored)
-    weights = {sae.fingerprint for sae in circuit.saes.values()}
-    return circuit.definition.strengths() == payload["strengths"] and weights >= set(record.fingerprints[1:])
+def _is_current(workspace: Workspace, manifest: StoredManifest) -> bool | None:
+    stored = workspace.catalog.get_if_present(CircuitRecord, manifest.record.circuit_id)
+    strengths = strengths_of(manifest.payload(Transcripts))
+    return Circuit(workspace, stored).structure.strengths() == strengths if stored else None
 
 
 def recording(workspace: Workspace, record: ManifestRecord) -> Recording:
-    payload = read_payload(workspace, record)
-    transcripts = payload["transcripts"]
+    manifest = StoredManifest(workspace, record)
+    transcripts = manifest.section("transcripts")
     return Recording(
-        current=_is_current(workspace, record, payload),
+        current=_is_current(workspace, manifest),
         manifest_id=record.id,
         created_at=record.created_at,
         artifact=record.summary["artifact"],
@@ -58,7 +57,7 @@ def get_samples(workspace: Workspace, arguments: GetSamples) -> Samples:
     record = catalog.get(ManifestRecord, arguments.manifest_id or "")
     if record.manifest_kind != KIND:
         raise Refusal(f"Manifest {record.id} is of kind {record.manifest_kind}. Read it with get_validation_manifest.")
-    rows = read_payload(workspace, record)["transcripts"]
+    rows = StoredManifest(workspace, record).section("transcripts")
     transcripts, page = arguments.fit(map(_fitting, rows[arguments.span]), len(rows))
     more = page["next_offset"] and call("get_steering_samples", manifest_id=record.id, offset=page["next_offset"])
     return Samples(

@@ -5,7 +5,21 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.features.interchange import MAX_STRENGTH
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Number, Page, Paging, Result, Seed, is_none
+from mistudio_mcp.schema import (
+    Arguments,
+    Id,
+    Index,
+    Json,
+    Model,
+    Name,
+    Number,
+    Page,
+    Paging,
+    Result,
+    Seed,
+    Unlisted,
+    is_none,
+)
 from mistudio_mcp.steering.band import MAX_DIAL
 
 MAX_DIALS = 16
@@ -24,8 +38,7 @@ class SteeredFeature(Arguments):
     """The feature."""
     strength: float | None = Field(default=None, ge=-MAX_STRENGTH, le=MAX_STRENGTH)
     """Negative subtracts. Default: 0.15 of its maximum in a capture."""
-    layer: Index | None = None
-    """Checked."""
+    layer: Unlisted[Index] = None
 
 
 class Artifact(Arguments):
@@ -37,8 +50,7 @@ class Artifact(Arguments):
     """A cluster."""
     features: Annotated[list[SteeredFeature], Field(min_length=1, max_length=320)] | None = None
     """Any features of one model."""
-    model_id: Id | None = None
-    """Checked."""
+    model_id: Unlisted[Id] = None
 
     @model_validator(mode="after")
     def _has_its_field(self) -> Self:

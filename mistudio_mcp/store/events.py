@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import Json
-from mistudio_mcp.store.files import atomically, digest
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.schema import Array, Json, digest
+from mistudio_mcp.store.files import atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COUNTED, SPECIAL, OUTLIER = 0, 1, 2
 """A token's `status`. Only counted tokens have events and enter statistics."""
 
 _DAMAGED = "damaged"
 
-Array = NDArray[Any]
 Columns = dict[str, Array]
 
 
@@ -65,15 +64,22 @@ class Shard:
     """What was recorded on some consecutive windows."""
 
     tokens: Columns
-    events: dict[int, Columns]
+    events: dict[str, Columns]
+    """By the name under which each SAE is stored."""
     attention: Columns | None
     sums: Json
-    """Per layer, the sums from which the reconstruction quality is computed."""
+    """For each SAE, the sums from which the reconstruction quality is computed."""
 
     def encoded_bytes(self) -> int:
         """The size on disk that grows with the number of tokens."""
         tables = [self.tokens, *self.events.values(), *([self.attention] if self.attention else [])]
         return sum(_encode(pa.table(t)).size - _encode(pa.table(t).slice(0, 1)).size for t in tables)
+
+
+def stored_name(sae: Dictionary, captured: Sequence[Dictionary]) -> str:
+    """The files of an SAE that shares its layer lie in a folder of their own."""
+    is_alone = sum(other.site.layer == sae.site.layer for other in captured) == 1
+    return str(sae.site.layer) if is_alone else f"{sae.site.layer}/sae={sae.id}"
 
 
 def _encode(table: pa.Table, metadata: Json | None = None) -> pa.Buffer:
@@ -101,11 +107,11 @@ class EventStore:
     def _part(self, table: str, shard: int) -> Path:
         return self.folder / table / f"part-{shard:05d}.parquet"
 
-    def _features_file(self, layer: int) -> Path:
-        return self.folder / "features" / f"layer-{layer}.parquet"
+    def _features_file(self, name: str) -> Path:
+        return self.folder / "features" / f"layer-{name}.parquet"
 
-    def _strongest_file(self, layer: int) -> Path:
-        return self.folder / "strongest" / f"layer-{layer}.parquet"
+    def _strongest_file(self, name: str) -> Path:
+        return self.folder / "strongest" / f"layer-{name}.parquet"
 
     def _write(self, path: Path, columns: Mapping[str, Any], metadata: Json | None = None) -> None:
         with atomically(path) as partial:
@@ -146,8 +152,8 @@ class EventStore:
         return Windows(document, heldout, duplicate, ids.offsets.to_numpy(), ids.values.to_numpy())
 
     def write_shard(self, index: int, shard: Shard) -> None:
-        for layer, events in shard.events.items():
-            self._write(self._part(f"events/layer={layer}", index), events)
+        for name, events in shard.events.items():
+            self._write(self._part(f"events/layer={name}", index), events)
         if shard.attention is not None:
             self._write(self._part("attention", index), shard.attention)
         # Last, so that its presence marks the shard as whole.
@@ -166,16 +172,16 @@ class EventStore:
         return np.concatenate([part["status"] for part in parts])
 
     def events(
-        self, layer: int, n_shards: int, columns: Sequence[str], features: Array | None = None
+        self, name: str, n_shards: int, columns: Sequence[str], features: Array | None = None
     ) -> Iterator[tuple[Array, Columns]]:
         """Per shard, each event's index into `windows.token_ids`, ascending, and the named columns.
         `features` marks those whose events are wanted."""
         for index in range(n_shards):
-            path = self._part(f"events/layer={layer}", index)
+            path = self._part(f"events/layer={name}", index)
             events = self._read_columns(path, ["window", "position", *columns])
             if features is not None:
                 kept = np.flatnonzero(features.take(events["feature"]))
-                events = {name: column[kept] for name, column in events.items()}
+                events = {key: column[kept] for key, column in events.items()}
             yield self.windows.indices(events), events
 
     def attention(self, n_shards: int) -> Iterator[tuple[Array, Columns]]:
@@ -184,21 +190,21 @@ class EventStore:
         for rows in (self._read_columns(self._part("attention", index), names) for index in range(n_shards)):
             yield self.windows.indices(rows), rows
 
-    def write_features(self, layer: int, columns: Mapping[str, Any]) -> None:
-        self._write(self._features_file(layer), columns)
+    def write_features(self, name: str, columns: Mapping[str, Any]) -> None:
+        self._write(self._features_file(name), columns)
 
-    def features(self, layer: int) -> pa.Table:
+    def features(self, name: str) -> pa.Table:
         """One row a feature: `events`, `sum`, `sum_of_squares`, `max` and `top_tokens`."""
-        return self._read(self._features_file(layer))
+        return self._read(self._features_file(name))
 
-    def write_strongest(self, layer: int, features: Array, tokens: Array, values: Array) -> None:
+    def write_strongest(self, name: str, features: Array, tokens: Array, values: Array) -> None:
         window = self.windows.containing(tokens)
         place = {"window": window.astype(np.int32), "position": (tokens - self.windows.starts[window]).astype(np.int32)}
-        self._write(self._strongest_file(layer), {"feature": features.astype(np.int32), **place, "value": values})
+        self._write(self._strongest_file(name), {"feature": features.astype(np.int32), **place, "value": values})
 
-    def strongest(self, layer: int) -> tuple[Array, Array, Array]:
+    def strongest(self, name: str) -> tuple[Array, Array, Array]:
         """Each feature's strongest events: the feature, the index into `windows.token_ids` and the value."""
-        rows = self._read_columns(self._strongest_file(layer), ["feature", "window", "position", "value"])
+        rows = self._read_columns(self._strongest_file(name), ["feature", "window", "position", "value"])
         return rows["feature"], self.windows.indices(rows), rows["value"]
 
     def write_description(self, text: str) -> None:
@@ -213,9 +219,9 @@ class EventStore:
         """Without reading it: no reader has met damage, and it has the size that it was finished with."""
         return not self.is_marked_damaged and self.bytes() == size
 
-    def drop_damaged(self, n_shards: int, layers: Sequence[int], has_attention: bool) -> None:
+    def drop_damaged(self, n_shards: int, names: Sequence[str], has_attention: bool) -> None:
         """Reads every shard, and takes the mark of being whole from those that are not."""
-        tables = ["tokens", *(f"events/layer={layer}" for layer in layers), *["attention"] * has_attention]
+        tables = ["tokens", *(f"events/layer={name}" for name in names), *["attention"] * has_attention]
         for index in filter(self.has_shard, range(n_shards)):
             try:
                 for table in tables:

@@ -1,7 +1,6 @@
 """Fingerprints of files, and writes that appear whole or not at all."""
 
 import hashlib
-import json
 import os
 import secrets
 import shutil
@@ -17,10 +16,6 @@ from mistudio_mcp.errors import Refusal
 DISK_RESERVE = 256 * 2**20
 
 Signature = tuple[int, int, int]
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def signature(path: Path) -> Signature:

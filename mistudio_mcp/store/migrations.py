@@ -1,5 +1,7 @@
 """The catalog's schema. Add migrations at the end, and never edit a released one."""
 
+import json
+
 from sqlite_utils import Database, Migrations
 
 migrations = Migrations("catalog")
@@ -36,3 +38,26 @@ def v1_records_tasks_attempts_and_labels(db: Database) -> None:
             sae_fingerprint TEXT NOT NULL, feature INTEGER NOT NULL, label TEXT NOT NULL,
             PRIMARY KEY (sae_fingerprint, feature))"""
     )
+
+
+@migrations()
+def v2_saes_are_not_named_by_layer(db: Database) -> None:
+    """It changes no file, so its one transaction is all that a kill can interrupt."""
+    rows = db.execute(
+        "SELECT id, kind, body FROM records WHERE kind IN ('sae', 'capture', 'run', 'circuit')"
+    ).fetchall()
+    records = {record_id: json.loads(body) for record_id, _, body in rows}
+    for record_id, kind, _ in rows:
+        record = records[record_id]
+        if kind == "capture":
+            record["layers"] = [layer | {"stored_as": str(layer["layer"])} for layer in record["layers"]]
+        elif kind == "run":
+            sae_at = {layer["layer"]: layer["sae_id"] for layer in records[record["capture_run_id"]]["layers"]}
+            record["clusters"] = {sae_at[int(layer)]: ids for layer, ids in record["clusters"].items()}
+            for seed in record["report"]["uncovered_seeds"]:
+                cluster, sae_id = seed.get("cluster_profile_id"), sae_at[seed["layer"]]
+                seed["node"] = f"cluster:{cluster}" if cluster else f"feature:{sae_id}:{seed['feature_idx']}"
+        elif kind == "circuit":
+            sae_ids = list(record.pop("bindings").values())
+            record |= {"sae_ids": sae_ids, "model_id": records[sae_ids[0]]["model_id"] if sae_ids else None}
+        db.execute("UPDATE records SET body = ? WHERE id = ?", [json.dumps(record), record_id])

@@ -1,12 +1,14 @@
 """What the catalog knows about each thing. These are stored formats: change them by migration."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import ClassVar
 
 from pydantic import Field
 
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Json, Model
 from mistudio_mcp.store.files import Stamp
 
@@ -59,6 +61,9 @@ class ModelRecord(Record):
     """By layer, where a block does not have `n_heads`, as one with linear attention need not."""
     layers_without_pattern: list[int] = Field(default_factory=list)
     """Blocks that weigh no keys, as those with linear attention don't."""
+    n_neurons: list[int] | None = None
+    """In each block's MLP."""
+    has_parallel_blocks: bool = False
 
     def heads_in(self, layer: int) -> int:
         return self.other_head_counts.get(layer, self.n_heads)
@@ -88,6 +93,10 @@ class SaeRecord(Record):
     context_size: int | None
     trained_on: str | None
     neuronpedia_id: str | None
+
+    @property
+    def dictionary(self) -> Dictionary:
+        return Dictionary(self.id, self.fingerprint, Site(self.layer))
 
     def needs(self) -> list[str]:
         return [self.model_id]
@@ -146,10 +155,12 @@ class ClusterRecord(Record):
         return tuple(sorted(member["feature_idx"] for member in self.definition["members"]))
 
 
-class CapturedLayer(Model):
+class CapturedSae(Model):
     layer: int
     sae_id: str
     sae_fingerprint: str
+    stored_as: str
+    """What names its files and columns in the store."""
     n_features: int
     threshold: float
     median_norm: float
@@ -159,6 +170,10 @@ class CapturedLayer(Model):
     variance_explained: float | None = None
     mean_scale: float = 1.0
     """The mean over tokens of the factor by which the SAE undoes its normalisation."""
+
+    @property
+    def dictionary(self) -> Dictionary:
+        return Dictionary(self.sae_id, self.sae_fingerprint, Site(self.layer))
 
 
 class CaptureRecord(Record):
@@ -174,7 +189,7 @@ class CaptureRecord(Record):
     model_fingerprint: str
     dataset_id: str
     dataset_fingerprint: str
-    layers: list[CapturedLayer]
+    layers: list[CapturedSae]
     attention: Json | None
     split: Json
     window_tokens: int
@@ -192,17 +207,9 @@ class CaptureRecord(Record):
     def needs(self) -> list[str]:
         return [self.model_id, self.dataset_id, *(layer.sae_id for layer in self.layers)]
 
-    @property
-    def fingerprints(self) -> dict[int, str]:
-        """Of the SAE at each layer."""
-        return {captured.layer: captured.sae_fingerprint for captured in self.layers}
-
-    def covers(self, model_fingerprint: str, saes: Mapping[int, str]) -> bool:
-        """Whether it was made with that model, and with those SAE fingerprints at those layers."""
-        return self.model_fingerprint == model_fingerprint and saes.items() <= self.fingerprints.items()
-
-    def at(self, layer: int) -> CapturedLayer:
-        return next(captured for captured in self.layers if captured.layer == layer)
+    def covers(self, model_fingerprint: str, dictionaries: Iterable[Dictionary]) -> bool:
+        own = {captured.dictionary for captured in self.layers}
+        return self.model_fingerprint == model_fingerprint and own.issuperset(dictionaries)
 
 
 class DiscoveryRecord(Record):
@@ -213,8 +220,8 @@ class DiscoveryRecord(Record):
     capture_run_id: str
     n_candidates: int
     report: Json
-    clusters: dict[int, list[str]] = Field(default_factory=dict)
-    """Per layer. In the pairs, the unit numbered n_features + i is the i-th of these."""
+    clusters: dict[str, list[str]] = Field(default_factory=dict)
+    """By SAE id. In the pairs, the unit numbered n_features + i is the i-th of these."""
     last_attribution_task: str | None = None
     tested_ranks: list[int] = Field(default_factory=list)
     """The pairs that validation has tested through this run."""
@@ -227,17 +234,20 @@ class CircuitRecord(Record):
     kind = "circuit"
     lookup = "list_circuits()"
 
-    definition: Json
-    """A circuit definition, version 1. Any rung in it is a claim: measured ones are derived from attempts."""
-    bindings: dict[int, str]
-    """The registered SAE of each layer that has one."""
+    format_version: int = 1
+    definition: Json = Field(default_factory=dict)
+    """Its structure, or at version 1 a miStudio definition. Any rung in it is a claim: measured ones are derived."""
+    model_id: str | None
+    """None for an import none of whose SAEs is known here."""
+    sae_ids: list[str] = Field(default_factory=list)
+    behavior_id: str | None = None
     granularity: str
     capture_run_id: str | None = None
     discovery_run_id: str | None = None
     promoted: bool = False
     updated_at: str = Field(default_factory=now)
     structure_revision: int = 0
-    """Counts the edits of its features, edges and SAEs."""
+    """Counts the edits of its members, edges and SAEs."""
     faithfulness_manifests: list[str] = Field(default_factory=list)
     """Those measured since the last such edit, oldest first."""
     genetics_manifests: list[str] = Field(default_factory=list)
@@ -246,7 +256,7 @@ class CircuitRecord(Record):
     """The calibrations since the last edit of its structure or strengths, whatever their status."""
 
     def needs(self) -> list[str]:
-        return list(self.bindings.values())
+        return [*self.sae_ids, *filter(None, [self.model_id, self.behavior_id])]
 
 
 class ManifestRecord(Record):

@@ -1,160 +1,107 @@
-"""The experiment on a whole circuit. It needs only what a manifest holds.
+"""Measuring a circuit by its plan. Reproduction runs the same code.
 
-Each layer is ablated in turn, on the stream as the layers before it have left it: a feature that is carried
-forward would otherwise be subtracted twice. Without a behaviour, the top layer is read and never ablated.
+Each SAE is ablated in turn, on the stream as those before it have left it: a feature that is carried forward would
+otherwise be subtracted twice.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 import torch
 from torch import Tensor
 from torch.nn.functional import kl_div, normalize
 
-from mistudio_mcp.engine.interventions import Edit, Intervention
+from mistudio_mcp.engine.edits import Edit, Variant
 from mistudio_mcp.engine.precision import dithers
-from mistudio_mcp.engine.runner import Runner, Trial
-from mistudio_mcp.engine.sae import SaeAdapter
-from mistudio_mcp.schema import Json, Model
-from mistudio_mcp.validation.subjects import Row, Subject, Variants
+from mistudio_mcp.engine.runner import Runner, Values
+from mistudio_mcp.experiments.circuits import AblatedSae, CircuitDesign
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.sites import Site
+from mistudio_mcp.schema import Json, Progress
+from mistudio_mcp.validation.subjects import Subject
 
 OUTPUT_CONTROLS = 4
 
-
-class CircuitDesign(Model):
-    lower: dict[int, list[int]]
-    """The members' features on each ablated layer."""
-    top_layer: int
-    top_units: list[list[int]]
-    """Empty when a behaviour is read."""
-    controls: list[dict[int, list[int]]]
-    """Each has one stand-in for every feature in `lower`."""
-    with_sufficiency: bool
-    k_nonmembers: int | None
-    ablate_all_n: int | None
+Masks = dict[Dictionary, dict[str, Tensor]]
+"""For each SAE, the features that each named ablation removes."""
 
 
 @torch.no_grad()
-def ablate(
-    runner: Runner,
-    saes: Mapping[int, SaeAdapter],
-    design: CircuitDesign,
-    subjects: Sequence[Subject],
-    progress: Callable[[float], None],
-) -> list[Json]:
+def ablate(runner: Runner, design: CircuitDesign, subjects: Sequence[Subject], progress: Progress) -> list[Json]:
     """Per prompt: the fields of `Outcomes`, each top unit's part in two of them, and the shifts of the output."""
-    masks = {layer: _masks(total_activations(saes[layer], layer, subjects), layer, design) for layer in design.lower}
-    results = []
+    masks, results = {sae.dictionary: _masks(runner, design, sae, subjects) for sae in design.ablated}, []
     for subject in subjects:
-        results.append(
-            _measure(runner, design, subject, [_Ablations(saes, design, masks, row) for row in subject.rows])
-        )
+        results.append(_measure(runner, design, masks, subject))
         progress(len(results) / len(subjects))
     return results
 
 
-def total_activations(sae: SaeAdapter, layer: int, subjects: Sequence[Subject]) -> Tensor:
-    rows = (row for subject in subjects for row in subject.rows)
-    return torch.stack([sae.activations(row.clean.residuals[layer][row.ablated]).sum(0) for row in rows]).sum(0)
+def _streams(runner: Runner, subject: Subject, sites: Sequence[Site], edits: Variant = ()) -> Values:
+    (values,) = runner.scan(replace(subject.prompt, layer=sites[-1].layer), sites, lambda _, seen: seen, edits)
+    return values
 
 
-def _masks(mass: Tensor, layer: int, design: CircuitDesign) -> dict[str, Tensor]:
+def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, subjects: Sequence[Subject]) -> dict[str, Tensor]:
     """Where a number of non-members is given, those with the most activation on the prompts are taken."""
+    adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
+    mass = adapter.decoder.new_zeros(adapter.n_features)
+    for subject in subjects if design.k_nonmembers or design.ablate_all_n else ():
+        mass += adapter.activations(_streams(runner, subject, [site])[site][subject.ablated]).sum(0)
     members = torch.zeros_like(mass, dtype=torch.bool)
-    members[design.lower[layer]] = True
+    members[sae.members] = True
     rank = mass.masked_fill(members, -1).argsort(descending=True, stable=True).argsort()
-
-    def strongest(n: int | None) -> Tensor:
-        return ~members & (rank < (n or len(mass)))
-
-    return {
-        "members": members,
-        "nonmembers": strongest(design.k_nonmembers),
-        "all": members | strongest(design.ablate_all_n),
-    }
+    nonmembers, others = (~members & (rank < (n or len(mass))) for n in (design.k_nonmembers, design.ablate_all_n))
+    return {"members": members, "nonmembers": nonmembers, "both": members | nonmembers, "all": members | others}
 
 
-class _Ablations:
-    """The interventions on one row."""
+def _removing(masks: Masks, name: str, subject: Subject) -> list[Edit]:
+    return [Edit(sae, subject.ablated, "scale", ~own[name]) for sae, own in masks.items()]
 
-    def __init__(
-        self, saes: Mapping[int, SaeAdapter], design: CircuitDesign, masks: Mapping[int, dict[str, Tensor]], row: Row
-    ) -> None:
-        self._saes, self._design, self._masks, self._positions = saes, design, masks, row.ablated
-        self._clean = row.clean
-        self._member_activations: dict[tuple[str, int], Tensor] = {}
-        self._member_norms: dict[tuple[str, int], Tensor] = {}
 
-    def removing(self, *names: str) -> list[Intervention]:
-        def contribution(layer: int, residual: Tensor) -> Tensor:
-            sae, masks = self._saes[layer], self._masks[layer]
-            if len(names) == 1:
-                features = self._design.lower[layer]
-                self._member_activations[names[0], layer] = sae.activations(residual)[:, features]
-                self._member_norms[names[0], layer] = sae.contribution(residual, features).norm(dim=-1, keepdim=True)
-            return sae.masked_contribution(residual, torch.stack([masks[name] for name in names]).any(0))
-
-        return [
-            Intervention(layer, self._positions, "subtract", partial(contribution, layer))
-            for layer in self._design.lower
-        ]
-
-    def dithered(self, dtype: torch.dtype) -> Variants:
-        layer = min(self._design.lower)
-        changes = dithers(self._clean.residuals[layer][self._positions], dtype)
-        return [[Intervention(layer, self._positions, "add", change)] for change in changes]
-
-    def controls(self) -> Variants:
-        """For necessity, then for sufficiency. They need the norms that the members' runs have seen."""
-        controls = self._design.controls
-        kept = (
-            [*self.removing("nonmembers", "members"), *self._like_members(control, "nonmembers", "add")]
-            for control in (controls if self._design.with_sufficiency else [])
+def _stand_ins(runner: Runner, design: CircuitDesign, subject: Subject, run: Variant, sign: int) -> list[list[Edit]]:
+    """For each control set, edits that write its features in place of the members. Each stand-in takes its member's
+    activations in `run`, and together they take the members' norm."""
+    streams, by_sae = _streams(runner, subject, [sae.dictionary.site for sae in design.ablated], run), []
+    for sae in design.ablated:
+        adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
+        activations = adapter.activations(streams[site])[..., sae.members]
+        doses = sign * subject.ablated * adapter.decoded(streams[site], activations, sae.members).norm(dim=-1)
+        by_sae.append(
+            [Edit(site, doses, "add", normalize(activations @ adapter.decoder[c], dim=-1)) for c in sae.controls]
         )
-        return [*(self._like_members(control, "members", "subtract") for control in controls), *kept]
-
-    def _like_members(self, control: Mapping[int, list[int]], run: str, edit: Edit) -> list[Intervention]:
-        """Each stand-in takes its member's activations in that run, and together they take the members' norm."""
-        interventions = []
-        for layer, features in control.items():
-            mixture = self._member_activations[run, layer] @ self._saes[layer].decoder[features]
-            vectors = normalize(mixture, dim=-1) * self._member_norms[run, layer]
-            interventions.append(Intervention(layer, self._positions, edit, vectors))
-        return interventions
+    return [list(edits) for edits in zip(*by_sae, strict=True)]
 
 
-def _measure(runner: Runner, design: CircuitDesign, subject: Subject, rows: Sequence[_Ablations]) -> Json:
-    first, n = ["all", "members", *(["nonmembers"] if design.with_sufficiency else [])], len(design.controls)
-    by_unit = subject.measure(runner, [[row.removing(name) for name in first] for row in rows])
-    clean, without_all, without_members, *alone = by_unit.sum(1).tolist()
-    variants = [row.controls() for row in rows]
-    dithered = [row.dithered(runner.model.dtype) for row in rows]
-    own_clean, *values = subject.measure(runner, [[*a, *b] for a, b in zip(variants, dithered, strict=True)]).sum(1)
-    changes = [float(value - own_clean) for value in values]  # Each batch has its own clean row.
-    shifted = [clean + change for change in changes[: len(variants[0])]]
+def _measure(runner: Runner, design: CircuitDesign, masks: Masks, subject: Subject) -> Json:
+    everything, members, nonmembers, both = (
+        _removing(masks, n, subject) for n in ("all", "members", "nonmembers", "both")
+    )
+    without_controls, alone = _stand_ins(runner, design, subject, members, -1), []
+    if design.with_sufficiency:
+        alone = [nonmembers, *([*both, *added] for added in _stand_ins(runner, design, subject, nonmembers, 1))]
+    first = design.ablated[0].dictionary.site
+    noise = dithers(_streams(runner, subject, [first])[first], runner.model.dtype)
+    dithered = [[Edit(first, subject.ablated, "add", change)] for change in noise]
+    parts = subject.measure(runner, [everything, members, *without_controls, *alone, *dithered])
+    values = iter(parts.sum(1).tolist())
+    clean, without_all, without_members = islice(values, 3)
     return {
         "clean": clean,
         "without_all": without_all,
         "without_members": without_members,
-        "without_controls": shifted[:n],
-        "members_alone": alone[0] if alone else None,
-        "controls_alone": shifted[n:] if alone else None,
-        "rounding": changes[len(shifted) :],
-        "units_clean": by_unit[0].tolist(),
-        "units_without_members": by_unit[2].tolist(),
-        "output_kl": _output_shifts(
-            runner, subject.rows[0], [rows[0].removing("members"), *variants[0][:OUTPUT_CONTROLS]]
-        ),
+        "without_controls": list(islice(values, len(without_controls))),
+        "members_alone": next(values) if alone else None,
+        "controls_alone": list(islice(values, len(without_controls))) if alone else None,
+        "rounding": [value - clean for value in values],
+        "units_clean": parts[0].tolist(),
+        "units_without_members": parts[2].tolist(),
+        "output_kl": _output_shifts(runner, subject, [members, *without_controls[:OUTPUT_CONTROLS]]),
     }
 
 
-def _output_shifts(runner: Runner, row: Row, variants: Variants) -> list[float]:
-    """The mean KL divergence of the next token from the clean run's, at the tokens read."""
-    model = runner.model
-    (reading,) = runner.read([Trial(row.clean, variants, len(model.blocks) - 1, row.read)])
-    clean = model.logits(reading.clean).log_softmax(-1)
-    shifts = (
-        kl_div(model.logits(rows).log_softmax(-1), clean, log_target=True, reduction="batchmean")
-        for rows in reading.edited
-    )
-    return [max(0.0, float(shift)) for shift in shifts]
+def _output_shifts(runner: Runner, subject: Subject, variants: Sequence[Variant]) -> list[float]:
+    """The mean KL divergence of the next token from the clean run's, at the tokens read in the first row."""
+    states = runner.read(replace(subject.prompt, layer=runner.model.last_site.layer), variants)
+    clean, *edited = (runner.model.logits(rows[: len(subject.prompt.read[0])]).log_softmax(-1) for rows in states)
+    return [max(0.0, float(kl_div(own, clean, log_target=True, reduction="batchmean"))) for own in edited]

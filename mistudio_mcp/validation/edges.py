@@ -6,23 +6,25 @@
 4. Write a manifest from which step 2 can be run again.
 """
 
-from collections import defaultdict
+from itertools import groupby
 
 import numpy as np
 
-from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
-from mistudio_mcp.discovery.pairs import Edge
-from mistudio_mcp.discovery.sampling import EdgeSampler
-from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
-from mistudio_mcp.graph.evidence import ALPHA, Rung, disclosure
+from mistudio_mcp.assets.provenance import Delta, keep_manifest, runner_for
+from mistudio_mcp.discovery.schemas import Survival
+from mistudio_mcp.experiments.corpus import Sampler
+from mistudio_mcp.graph.claims import Edge
+from mistudio_mcp.graph.evidence import ALPHA, Rung, Standing, disclosure
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, call, leading
+from mistudio_mcp.schema import call, leading
 from mistudio_mcp.store.attempts import record_attempt, standings
+from mistudio_mcp.store.manifests import Origin, StoredManifest
 from mistudio_mcp.store.records import DiscoveryRecord, new_id
-from mistudio_mcp.validation.experiment import Experiment
+from mistudio_mcp.validation.edge_test import EdgeTest
+from mistudio_mcp.validation.payloads import EdgeValidation
 from mistudio_mcp.validation.request import SELECTED, Selection, select
 from mistudio_mcp.validation.schemas import ValidateEdges, ValidationResult
-from mistudio_mcp.validation.suppression import Design, PromptDesign, suppress
+from mistudio_mcp.validation.suppression import suppress
 from mistudio_mcp.validation.survival import summarize_orderings, survival_of
 from mistudio_mcp.validation.verdict import summarize
 
@@ -34,52 +36,50 @@ MOST_CHARACTERS = 40_000
 def validate(job: Job, arguments: ValidateEdges) -> ValidationResult:
     selection = select(job.workspace, arguments)
     job.progress(0.01, "Choosing prompts.")
-    sampler = EdgeSampler(selection.capture)
+    sampler = Sampler(selection.capture)
     targets = {target.edge: target for targets in selection.orderings.values() for target in targets}
-    tests = {edge: Experiment.plan(sampler, target, arguments) for edge, target in targets.items()}
+    tests = {edge: EdgeTest.plan(sampler, target, arguments) for edge, target in targets.items()}
 
-    job.progress(0.03, "Loading the model.")
-    layers = sorted({unit.layer for test in tests.values() for unit in (test.edge.up, test.edge.down)})
-    provenance = selection.capture.provenance(layers)
-    runner, saes = load_assets(job, provenance)
+    provenance = selection.capture.provenance(unit.sae for edge in tests for unit in (edge.up, edge.down))
+    runner = runner_for(job, provenance)
     for number, test in enumerate(tests.values()):
         start, end = (0.05 + 0.94 * done / len(tests) for done in (number, number + 1))
         progress = job.phase(start, end, f"Testing edge {number + 1} of {len(tests)}.")
         if not test.obstacle:
-            test.measured = suppress(runner, saes, test.design, test.prompts, progress)
+            test.measured = suppress(runner, test.design, test.prompts, progress)
     return _store(job, selection, arguments, tests, provenance)
 
 
 def _add_to_run(
     job: Job, run_id: str, selection: Selection, latest: dict[str, Survival], arguments: ValidateEdges
-) -> ValidationSummary:
+) -> None:
     record = job.catalog.get(DiscoveryRecord, run_id)
-    summary = summarize_orderings(latest, arguments, record.report["validation"])
     ranks = {target.rank for targets in selection.orderings.values() for target in targets if target.rank is not None}
-    record.report["validation"] = summary.model_dump(mode="json")
+    record.report["validation"] = summarize_orderings(latest, arguments, record.report["validation"]).model_dump(
+        mode="json"
+    )
     record.tested_ranks = sorted({*record.tested_ranks, *ranks})
     job.catalog.put(record)
-    return summary
 
 
 def _store(
-    job: Job, selection: Selection, arguments: ValidateEdges, tests: dict[Edge, Experiment], provenance: Json
+    job: Job, selection: Selection, arguments: ValidateEdges, tests: dict[Edge, EdgeTest], provenance: Origin
 ) -> ValidationResult:
     manifest_id = new_id("manifest")
     chosen = {name: [target.edge for target in targets] for name, targets in selection.orderings.items()}
-    job.seal()
-    # Two clusters of the same features are one edge, and make one attempt.
-    for identity, test in {edge.identity: test for edge, test in tests.items()}.items():
-        if attempt := test.attempt(manifest_id):
-            record_attempt(job.catalog, identity, attempt)
+    # Two clusters of the same features are one claim, and make one attempt.
+    attempts = {test.chosen.claim: attempt for test in tests.values() if (attempt := test.attempt(manifest_id))}
     edges, rows = [], []
-    for test, standing in zip(tests.values(), standings(job.catalog, [edge.identity for edge in tests]), strict=True):
-        edges.append(test.result(selection.capture, standing))
-        rows.append(test.manifest_row(edges[-1], standing, [name for name in chosen if test.edge in chosen[name]]))
+    for (edge, test), before in zip(
+        tests.items(), standings(job.catalog, [t.chosen.claim for t in tests.values()]), strict=True
+    ):
+        standing = Standing([*before.attempts, *filter(None, [attempts.get(test.chosen.claim)])])
+        edges.append(test.result(selection, standing))
+        rows.append(test.manifest_row(edges[-1], standing, [name for name in chosen if edge in chosen[name]]))
 
     latest = {name: survival_of([tests[e].passed for e in ids], manifest_id) for name, ids in chosen.items()}
-    of_run = _add_to_run(job, arguments.run_id, selection, latest, arguments) if arguments.run_id else None
-    orderings = of_run if of_run and SELECTED not in latest else summarize_orderings(latest, arguments, earlier=None)
+    run = job.catalog.get(DiscoveryRecord, arguments.run_id) if arguments.run_id and SELECTED not in latest else None
+    orderings = summarize_orderings(latest, arguments, run.report["validation"] if run else None)
     overall = survival_of([test.passed for test in tests.values()], manifest_id)
     summary = {
         "survival": {name: survival.rate for name, survival in orderings.by_ordering.items()},
@@ -89,11 +89,13 @@ def _store(
         "expected_by_chance": round(ALPHA * overall.tested, 2),
     }
     prompts = [row for number, test in enumerate(tests.values()) for row in test.prompt_rows(number)]
-    sections = {"summary": summary, "edges": rows, "prompts": prompts}
+    payload = EdgeValidation(provenance=provenance, summary=summary, edges=rows, prompts=prompts)
     headline = {name: summary[name] for name in ("survival", "uplift", "n_tested", "n_passed")}
-    keep_manifest(
-        job, manifest_id, KIND, arguments, provenance, sections, headline, arguments.run_id, arguments.circuit_id
-    )
+    keep_manifest(job, manifest_id, KIND, arguments, payload, headline, arguments.run_id, arguments.circuit_id)
+    for claim, attempt in attempts.items():
+        record_attempt(job.catalog, claim, attempt)
+    if arguments.run_id:
+        _add_to_run(job, arguments.run_id, selection, latest, arguments)
 
     shown = leading(
         edges,
@@ -118,28 +120,24 @@ def _store(
     )
 
 
-def rerun(job: Job, payload: Json) -> list[Delta]:
+def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     """Measures every tested edge of a manifest again, and compares."""
-    runner, saes = load_assets(job, payload["provenance"])
-    prompts: dict[int, list[PromptDesign]] = defaultdict(list)
-    for row in payload["prompts"]:
-        prompts[row["edge"]].append(PromptDesign.model_validate(row))
-    deltas = []
-    for done, number in enumerate(prompts):
-        row = payload["edges"][number]
-        design = Design.model_validate(row["design"])
-        progress = job.phase(done / len(prompts), (done + 1) / len(prompts), "Testing the edges again.")
-        effect = summarize(suppress(runner, saes, design, prompts[number], progress), design.scale)
-        passed = effect.shortfall(payload["config"]["sign_frac"], payload["config"]["min_effect"]) is None
-        before, after = [row["effect_size"], *row["null_effects"]], [effect.effect_size, *effect.null_effects]
-        ends = ((design.up_layer, design.up_features), (design.down_layer, design.down_features))
+    payload, runner, deltas = manifest.payload(EdgeValidation), runner_for(job, manifest.provenance), []
+    for number, prompts in groupby(payload.prompts, key=lambda prompt: prompt.edge):
+        row, n = payload.edges[number], len(payload.edges)
+        progress = job.phase(number / n, (number + 1) / n, "Testing the edges again.")
+        effect = summarize(suppress(runner, row.design, list(prompts), progress), row.design.scale)
+        passed = effect.shortfall(payload.config["sign_frac"], payload.config["min_effect"]) is None
+        before, after = [row.effect_size or 0, *(row.null_effects or [])], [effect.effect_size, *effect.null_effects]
         deltas.append(
             Delta(
-                name=" -> ".join(f"{layer}:{'+'.join(map(str, features))}" for layer, features in ends),
+                name=" -> ".join(
+                    f"{u.layer}:{'+'.join(map(str, u.indices))}" for u in (row.design.up, row.design.down)
+                ),
                 original=before[0],
                 reproduced=after[0],
                 delta=float(np.abs(np.subtract(after, before)).max()),
-                same_verdict=passed == row["passed"],
+                same_verdict=passed == row.passed,
             )
         )
     return deltas

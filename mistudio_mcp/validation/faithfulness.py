@@ -10,21 +10,24 @@ from dataclasses import fields
 
 import numpy as np
 
-from mistudio_mcp.assets.provenance import Delta, keep_manifest, load_assets
+from mistudio_mcp.assets.provenance import Delta, keep_manifest, runner_for
 from mistudio_mcp.behaviors.schemas import Behavior
-from mistudio_mcp.capture.view import CaptureView, UnitView
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.experiments.circuits import CONTROLS, CircuitDesign, CircuitPrompt
 from mistudio_mcp.graph.evidence import UNRESOLVED, Attempt, Rung
+from mistudio_mcp.graph.schemas import NodeView
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import record_attempt
-from mistudio_mcp.store.files import digest
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import CircuitRecord, new_id
-from mistudio_mcp.validation.ablation import CircuitDesign, ablate
-from mistudio_mcp.validation.faithfulness_plan import CONTROLS, Plan, plan_on_behavior, plan_on_capture
+from mistudio_mcp.validation.ablation import ablate
+from mistudio_mcp.validation.faithfulness_plan import FaithfulnessPlan, plan_on_behavior, plan_on_capture
 from mistudio_mcp.validation.faithfulness_request import FaithfulnessResult, RunFaithfulness, TopMember, resolve
+from mistudio_mcp.validation.payloads import FaithfulnessTest
 from mistudio_mcp.validation.ratios import Outcomes, Ratio, Verdict, judge
-from mistudio_mcp.validation.subjects import CircuitPrompt, behavior_examples, top_members
+from mistudio_mcp.validation.subjects import behavior_examples, top_members
 
 KIND = "faithfulness"
 METRIC = "top_member_activation"
@@ -35,27 +38,22 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     job.progress(0.01, "Choosing prompts.")
     if isinstance(source, CaptureView):
         plan, metric_id = plan_on_capture(circuit, source, arguments), METRIC
-        top = [source.describe(member.unit) for member in circuit.members if member.layer == plan.design.top_layer]
+        top = [source.describe(m.node, m.label) for m in circuit.members if m.node in plan.design.top_units]
     else:
         plan, metric_id, top = plan_on_behavior(job, circuit, source, arguments), f"{source.metric}:{source.id}", []
     design, rows = plan.design, _measure(job, plan)
     verdict = judge(_outcomes(rows), arguments.seed)
     summary, details = _summary(verdict, rows, arguments, metric_id), _details(verdict, rows, top)
 
-    manifest_id = new_id("manifest")
-    sections = {
-        "summary": summary | details,
-        "design": design.model_dump(mode="json") | {"behavior": plan.behavior},
-        "prompts": [prompt | row for prompt, row in zip(plan.prompts, rows, strict=True)],
-    }
-    keep_manifest(job, manifest_id, KIND, arguments, plan.provenance, sections, summary, circuit_id=circuit.record.id)
-    draw = digest(plan.prompts, design.controls)
+    manifest_id, measured = new_id("manifest"), [prompt | row for prompt, row in zip(plan.prompts, rows, strict=True)]
+    payload = FaithfulnessTest(provenance=plan.provenance, summary=summary | details, design=design, prompts=measured)
+    keep_manifest(job, manifest_id, KIND, arguments, payload, summary, circuit_id=circuit.record.id)
     why_uncounted = (
         _why_uncounted(circuit, design) if verdict.resolved else f"This test is {UNRESOLVED}, and does not count."
     )
     passed = None if why_uncounted else verdict.passed
-    attempt = Attempt(Rung.FAITHFUL, manifest_id, draw, passed, bool(passed), True, {"mode": arguments.mode})
-    record_attempt(job.catalog, circuit.identity, attempt)
+    attempt = Attempt(Rung.FAITHFUL, manifest_id, plan.draw, passed, bool(passed), True, {"mode": arguments.mode})
+    record_attempt(job.catalog, circuit.claim, attempt)
     record = job.catalog.get(CircuitRecord, circuit.record.id)
     advice = "The circuit was edited during the test, so this result does not count for it. Test it again."
     if record.structure_revision == circuit.record.structure_revision:
@@ -74,22 +72,19 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     )
 
 
-def _measure(job: Job, plan: Plan) -> list[Json]:
-    job.progress(0.03, "Loading the model.")
-    (runner, saes), design = load_assets(job, plan.provenance), plan.design
-    if plan.behavior:
-        behavior = Behavior.model_validate(plan.behavior | {"items": plan.prompts})
-        subjects = behavior_examples(runner, list(design.lower), behavior)
+def _measure(job: Job, plan: FaithfulnessPlan) -> list[Json]:
+    runner, design, prompts = runner_for(job, plan.provenance), plan.design, plan.prompts
+    if design.behavior:
+        subjects = behavior_examples(runner, design, Behavior.model_validate(design.behavior | {"items": prompts}))
     else:
-        prompts = list(map(CircuitPrompt.model_validate, plan.prompts))
-        subjects = top_members(runner, saes, list(design.lower), design.top_layer, design.top_units, prompts)
-    return ablate(runner, saes, design, subjects, job.phase(0.05, 0.99, "Ablating."))
+        subjects = top_members(runner, design, list(map(CircuitPrompt.model_validate, prompts)))
+    return ablate(runner, design, subjects, job.phase(0.05, 0.99, "Ablating."))
 
 
 def _why_uncounted(circuit: Circuit, design: CircuitDesign) -> str | None:
     """A milder test is reported, but must not outvote the full one."""
     fewest = min(design.ablate_all_n or math.inf, (design.with_sufficiency and design.k_nonmembers) or math.inf)
-    if any(fewest < circuit.saes[layer].n_features for layer in design.lower):
+    if any(fewest < circuit.saes[sae.dictionary].n_features for sae in design.ablated):
         return "This test does not count towards rung 3, as k_nonmembers or ablate_all_n makes it milder."
     full = [a.passed for a in circuit.history.attempts if a.details["mode"] == "both" and a.passed is not None]
     if not design.with_sufficiency and full and 2 * sum(full) <= len(full):
@@ -122,7 +117,7 @@ def _ratios(verdict: Verdict) -> dict[str, Ratio | None]:
     return {"necessity": verdict.necessity, "sufficiency": verdict.sufficiency}
 
 
-def _details(verdict: Verdict, rows: list[Json], top: list[UnitView]) -> Json:
+def _details(verdict: Verdict, rows: list[Json], top: list[NodeView]) -> Json:
     clean, ablated = (np.sum([row[name] for row in rows], axis=0) for name in ("units_clean", "units_without_members"))
     firing = np.count_nonzero([row["units_clean"] for row in rows], axis=0).tolist()
     shifts = np.mean([row["output_kl"] for row in rows], axis=0)
@@ -141,12 +136,12 @@ def _details(verdict: Verdict, rows: list[Json], top: list[UnitView]) -> Json:
     }
 
 
-def rerun(job: Job, payload: Json) -> list[Delta]:
+def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     """Compares the ratios, and B under each ablation as a share of its clean value, which a null ratio has too."""
-    design = CircuitDesign.model_validate(payload["design"])
-    rows = _measure(job, Plan(payload["provenance"], design, payload["prompts"], payload["design"]["behavior"]))
-    before, after = _outcomes(payload["prompts"]), _outcomes(rows)
-    first, second = (judge(outcomes, payload["config"]["seed"]) for outcomes in (before, after))
+    payload = manifest.payload(FaithfulnessTest)
+    before = _outcomes(payload.prompts)
+    after = _outcomes(_measure(job, FaithfulnessPlan(payload.provenance, payload.design, payload.prompts)))
+    first, second = (judge(outcomes, payload.config["seed"]) for outcomes in (before, after))
     scale = float(before.clean.sum()) or 1.0
     figures = {
         name: [np.atleast_1d(values.sum(axis=0) / scale) for values in (recorded, vars(after)[name])]

@@ -4,11 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
+from mistudio_mcp.assets.nodes import labels_now
 from mistudio_mcp.capture.listing import usable_capture
-from mistudio_mcp.capture.view import CaptureView, UnitView, labels_now
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
+from mistudio_mcp.graph.schemas import NodeView
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed
 from mistudio_mcp.store.records import BehaviorRecord
@@ -21,7 +23,7 @@ class RunFaithfulness(Arguments):
     mode: Literal["both", "necessity"] = "both"
     """both also tests sufficiency."""
     behavior_id: Id | None = None
-    """The behaviour to measure. Without one, the top layer's members are measured."""
+    """Default: the circuit's. Without one, the top layer's members are measured."""
     capture_run_id: Id | None = None
     """Supplies the prompts if no behaviour does. Default: the circuit's own, or another with its SAEs."""
     k_nonmembers: int | None = Field(default=None, ge=1, lt=2**31)
@@ -33,7 +35,7 @@ class RunFaithfulness(Arguments):
     seed: Seed = 0
     """For the prompts, the controls and the intervals."""
     force: bool = False
-    """Use a stale capture's SAEs as they were."""
+    """Use a stale capture."""
 
 
 class ControlScores(Model):
@@ -54,7 +56,7 @@ class Control(Model):
     """The same."""
 
 
-class TopMember(UnitView):
+class TopMember(NodeView):
     drop_share: Number | None
     """The share of its activation that goes when the lower members are ablated. Near 0 it is a passenger.
     Null if it fires on none of the prompts."""
@@ -113,9 +115,13 @@ class FaithfulnessResult(Result):
 def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView | BehaviorRecord]:
     """The circuit, and what supplies the prompts."""
     circuit = Circuit.load(workspace, arguments.circuit_id)
-    if arguments.behavior_id:
-        return circuit, _usable_behavior(circuit, arguments.behavior_id)
-    if len(circuit.definition.features_by_layer()) < 2:
+    if other := next((member.node.name for member in circuit.members if not member.node.is_unit), None):
+        raise Refusal(
+            f"This test ablates features and clusters, and not {other}. Call run_genetics_protocol for those."
+        )
+    if behavior_id := arguments.behavior_id or (None if arguments.capture_run_id else circuit.record.behavior_id):
+        return circuit, _usable_behavior(circuit, behavior_id)
+    if len({sae.site for sae in circuit.features}) < 2:
         raise Refusal("The lower layers are ablated and the top one is read, so add members on a second layer.")
     capture = circuit.require_capture(arguments.capture_run_id)
     usable_capture(workspace, capture.record.id, arguments.force)
@@ -140,7 +146,7 @@ def admit(workspace: Workspace, arguments: RunFaithfulness) -> Admission:
 
     def evidence(result: Json) -> object:
         now = Circuit.load(workspace, circuit.record.id)
-        labels = labels_now(source, result["top_members"]) if isinstance(source, CaptureView) else None
+        labels = labels_now(workspace.catalog, [member["node"] for member in result["top_members"]])
         return now.rung, now.next_step, labels, arguments.mode == "necessity" and len(now.history.attempts)
 
     return Admission([circuit.record.id, source_id], [source_id, circuit.record.structure_revision], evidence=evidence)

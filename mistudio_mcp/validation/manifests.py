@@ -2,7 +2,7 @@
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json, call
-from mistudio_mcp.store.manifests import manifest_path, read_payload
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import CircuitRecord, DiscoveryRecord, ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.schemas import GetManifest, ListManifests, Manifest, Manifests, ManifestSummary
@@ -10,18 +10,15 @@ from mistudio_mcp.validation.schemas import GetManifest, ListManifests, Manifest
 
 def get_manifest(workspace: Workspace, arguments: GetManifest) -> Manifest:
     record = workspace.catalog.get(ManifestRecord, arguments.manifest_id)
-    payload = read_payload(workspace, record)
-    sections = {name: len(value) if isinstance(value, list) else None for name, value in payload.items()}
-    if arguments.section is None:
-        main = next((name for name, length in sections.items() if length is not None), None)
-        shown = {name: value for name, value in payload.items() if sections[name] is None or name == main}
-    elif arguments.section in payload:
-        main, shown = arguments.section, {arguments.section: payload[arguments.section]}
-    else:
+    manifest = StoredManifest(workspace, record)
+    sections = manifest.lengths
+    if arguments.section not in (None, *sections):
         raise Refusal(f"The manifest has no section {arguments.section!r}. It has: {', '.join(sections)}.")
-    page: Json = {}
-    if main and sections[main] is not None:
-        shown[main], page = arguments.fit(payload[main][arguments.span], len(payload[main]))
+    main = arguments.section or next((name for name, length in sections.items() if length is not None), "")
+    names = [name for name, length in sections.items() if name == main or (length is None and not arguments.section)]
+    shown, page = {name: manifest.section(name, arguments.span) for name in names}, Json()
+    if (length := sections.get(main)) is not None:
+        shown[main], page = arguments.fit(shown[main], length)
     more = page.get("next_offset")
     return Manifest(
         id=record.id,
@@ -29,7 +26,7 @@ def get_manifest(workspace: Workspace, arguments: GetManifest) -> Manifest:
         created_at=record.created_at,
         payload=shown,
         sections=sections,
-        path=str(manifest_path(workspace, record)),
+        path=str(manifest.path),
         next=call("get_validation_manifest", manifest_id=record.id, section=main, offset=more) if more else None,
         **page,
     )

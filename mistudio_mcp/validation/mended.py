@@ -2,16 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from mistudio_mcp.schema import Json
+from mistudio_mcp.store.manifests import StoredManifest
 
 if TYPE_CHECKING:
     from mistudio_mcp.engine.model import LanguageModel
 
 
-def fixes_since(payload: Json, model: "LanguageModel") -> list[str]:
+def fixes_since(manifest: StoredManifest, model: "LanguageModel") -> list[str]:
     """Those that bear on this manifest."""
-    if payload["provenance"].get("methods_revision", 1) >= 2:
+    if manifest.provenance.methods_revision >= 2:
         return []
+    payload = manifest.sections()
     examples, knocks_out = payload.get("examples", []), "knockouts" in payload
     holds_heads = any(edge["design"]["mediating_heads"] for edge in payload.get("edges", []))
     lengths = {len(tokens) for item in examples for tokens in (item["prompt"], item["counterfactual"]) if tokens}

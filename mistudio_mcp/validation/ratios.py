@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mistudio_mcp.graph.evidence import ALPHA, ROUNDING_FLOOR, UNRESOLVED
-from mistudio_mcp.intervals import noise_floor
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.intervals import RESAMPLES, noise_floor
+from mistudio_mcp.schema import Array
 
-RESAMPLES = 2000
 LEAST_SPAN = 0.05
 """Ablating everything must remove this share of the clean value, or the ratios divide by noise."""
 

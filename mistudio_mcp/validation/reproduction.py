@@ -7,16 +7,17 @@ from mistudio_mcp.assets.provenance import Delta, find_assets, keep_manifest
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, call, leading
-from mistudio_mcp.store.manifests import read_payload
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import ManifestRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.mended import fixes_since
+from mistudio_mcp.validation.payloads import Comparison
 from mistudio_mcp.validation.schemas import Reproduce, Reproduction
 
 KIND = "reproduction"
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}
 
-Rerun = Callable[[Job, Json], list[Delta]]
+Rerun = Callable[[Job, StoredManifest], list[Delta]]
 
 
 def original_of(workspace: Workspace, manifest_id: str) -> ManifestRecord:
@@ -37,31 +38,30 @@ def admit(workspace: Workspace, arguments: Reproduce, of_calibration: bool = Fal
         )
     if record.summary.get("n_tested") == 0:
         raise _nothing_to_compare(record)
-    model, saes = find_assets(workspace.catalog, read_payload(workspace, record)["provenance"])
+    model, saes = find_assets(workspace.catalog, StoredManifest(workspace, record).provenance)
     return Admission([model.id, *(sae.id for sae in saes)], still_holds=lambda _: False)
 
 
 def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun]) -> Reproduction:
     original = original_of(job.workspace, arguments.manifest_id)
-    payload = read_payload(job.workspace, original)
-    deltas = rerun_for(original.manifest_kind)(job, payload)
+    manifest = StoredManifest(job.workspace, original)
+    deltas = rerun_for(original.manifest_kind)(job, manifest)
     if not deltas:
         raise _nothing_to_compare(original)
     deltas.sort(key=lambda delta: (delta.same_verdict, -delta.delta))
-    default = TOLERANCE[payload["provenance"]["model"]["dtype"]]
+    default = TOLERANCE[manifest.provenance.model.dtype]
     tolerance = default if arguments.tolerance is None else arguments.tolerance
     agrees = all(delta.same_verdict and delta.delta <= tolerance for delta in deltas)
-    model, _ = find_assets(job.catalog, payload["provenance"])
+    model, _ = find_assets(job.catalog, manifest.provenance)
     summary: Json = {
         "original_manifest_id": original.id,
         "within_tolerance": agrees,
         "tolerance": tolerance,
-        "explained_by": [] if agrees else fixes_since(payload, load_model(job, model)),
+        "explained_by": [] if agrees else fixes_since(manifest, load_model(job, model)),
     }
     manifest_id = new_id("manifest")
-    sections = {"summary": summary, "deltas": [delta.model_dump() for delta in deltas]}
-    origin = original.discovery_run_id, original.circuit_id
-    keep_manifest(job, manifest_id, KIND, arguments, payload["provenance"], sections, summary, *origin)
+    payload = Comparison(provenance=manifest.provenance, summary=summary, deltas=deltas)
+    keep_manifest(job, manifest_id, KIND, arguments, payload, None, original.discovery_run_id, original.circuit_id)
     shown = leading(deltas, DEFAULT_PAGE_CHARACTERS)
     rest = call("get_validation_manifest", manifest_id=manifest_id, offset=len(shown))
     return Reproduction(

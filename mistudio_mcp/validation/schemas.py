@@ -5,9 +5,10 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.assets.provenance import Delta
-from mistudio_mcp.capture.view import UnitView
-from mistudio_mcp.discovery.schemas import CandidateKeys, EdgeType, Survival
+from mistudio_mcp.discovery.schemas import Survival
+from mistudio_mcp.graph.claims import EdgeType
 from mistudio_mcp.graph.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
+from mistudio_mcp.graph.schemas import CandidateKeys, NodeView
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 ManifestKind = Literal[
@@ -41,11 +42,11 @@ class ValidateEdges(Arguments):
     edge_type: EdgeType | None = None
     """Only candidates of this type. Run attribution first: it makes the types far more accurate."""
     candidate_keys: CandidateKeys | None = None
-    """Test just these [up_layer, up, down_layer, down], from all pairs that survived FDR. A cluster goes by its id."""
+    """Test just these [up node, down node] or [up_layer, up, down_layer, down], from all that survived FDR."""
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
-    """An edge with fewer than 5 prompts is not testable."""
+    """Under 5, an edge is not testable."""
     null_samples: int = Field(default=20, ge=MIN_NULL_SAMPLES, le=200)
-    """Unrelated directions to compare with. With fewer than 19, p cannot reach 0.05."""
+    """Unrelated directions to compare with."""
     sign_frac: float = Field(default=DEFAULT_SIGN_FRACTION, ge=0, le=1)
     """The share of prompts that must show a drop. Below the default, a pass earns no rung."""
     min_effect: float = Field(default=DEFAULT_MIN_EFFECT, ge=0, le=1)
@@ -55,7 +56,7 @@ class ValidateEdges(Arguments):
     seed: Seed = 0
     """For the prompts and the null features."""
     force: bool = False
-    """Use a stale capture's SAEs as they were."""
+    """Use a stale capture."""
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -71,9 +72,9 @@ class ValidateEdges(Arguments):
 
 
 class EdgeResult(Model):
-    up: UnitView
+    up: NodeView
     """The unit that was suppressed."""
-    down: UnitView
+    down: NodeView
     """The unit that was read."""
     type: EdgeType
     """persistence when direct_share is 0.5 or more."""
@@ -164,7 +165,7 @@ class Manifest(Result):
     next_offset: int | None = None
     """The `offset` of its next page."""
     path: str
-    """The whole record, as JSON."""
+    """The record, as JSON. Its long tables lie beside it in Parquet."""
 
 
 class ListManifests(Paging):

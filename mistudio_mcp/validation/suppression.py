@@ -1,74 +1,66 @@
-"""The experiment on one edge. It needs only what a manifest holds, so reproduction runs the same code."""
+"""Measuring one edge by its plan. Reproduction runs the same code."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from mistudio_mcp.engine.interventions import Intervention
+from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.engine.precision import dithers
-from mistudio_mcp.engine.runner import Runner, Trial
-from mistudio_mcp.engine.sae import SaeAdapter
-from mistudio_mcp.schema import Model
+from mistudio_mcp.engine.prompts import Prompts
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.schema import Progress
 from mistudio_mcp.validation.verdict import Measurements
 
-
-class Design(Model):
-    up_layer: int
-    up_features: list[int]
-    down_layer: int
-    down_features: list[int]
-    kept_activations: list[float]
-    """What is left of each upstream feature: 0, or its corpus mean."""
-    null_features: list[int]
-    scale: float
-    mediating_heads: list[tuple[int, int]] | None = None
-    """Set for an edge across positions."""
-
-
-class PromptDesign(Model):
-    document: int
-    heldout: bool
-    used_by_attribution: bool
-    text: str
-    """For a reader: the end of the prompt, or across positions a key and its query in their context."""
-    read_on: list[str]
-    tokens: list[int]
-    positions: list[int]
-    read_positions: list[int]
+ENCODED_TOGETHER = 32
 
 
 @torch.no_grad()
-def suppress(
-    runner: Runner,
-    saes: Mapping[int, SaeAdapter],
-    design: Design,
-    prompts: list[PromptDesign],
-    progress: Callable[[float], None],
-) -> Measurements:
+def suppress(runner: Runner, design: EdgeDesign, prompts: Sequence[EdgePrompt], progress: Progress) -> Measurements:
     """Subtracts the upstream contribution and never decodes again, so the SAE's error stays as it was.
     Each null feature's direction is subtracted on the same tokens with the same norm."""
-    up, down = saes[design.up_layer], saes[design.down_layer]
-    cleans = runner.clean_runs([p.tokens[: p.read_positions[-1] + 1] for p in prompts], [design.up_layer])
-    rows = []
-    for number, (prompt, clean) in enumerate(zip(prompts, cleans, strict=True)):
-        residual = clean.residuals[design.up_layer][prompt.positions]
-        contribution = up.contribution(residual, design.up_features, design.kept_activations)
-        changes = [*up.matched_vectors(contribution, design.null_features), *dithers(residual, runner.model.dtype)]
-        variants = [[Intervention(design.up_layer, prompt.positions, "subtract", vectors)] for vectors in changes]
-        trial = Trial(clean, variants, design.down_layer, prompt.read_positions)
-        (reading,) = runner.read([trial])
-        if design.mediating_heads is None:
-            direct = reading.clean.float() - contribution
-        else:
-            (held,) = runner.read([replace(trial, variants=variants[:1], held_heads=design.mediating_heads)])
-            direct = reading.clean.float() + (held.edited[0].float() - held.clean.float())
-        states = torch.cat([reading.clean[None].float(), direct[None], reading.edited.float()])
-        rows.append(torch.cat([down.unit_activation(part, design.down_features).sum(-1) for part in states.split(32)]))
-        progress((number + 1) / len(prompts))
-    values = torch.stack(rows).cpu().numpy().astype(np.float64)
+    rows = [prompt.tokens[: prompt.read_positions[-1] + 1] for prompt in prompts]
+    totals = []
+    for prompt, clean in zip(prompts, runner.outputs(rows, design.up.layer), strict=True):
+        parts = _states(runner, design, prompt, clean).split(ENCODED_TOGETHER)
+        totals.append(
+            torch.cat([runner.saes[design.down.sae].unit_activation(p, design.down.indices).sum(-1) for p in parts])
+        )
+        progress(len(totals) / len(prompts))
+    values = torch.stack(totals).cpu().numpy().astype(np.float64)
     drops = values[:, :1] - values[:, 1:]
     n_tokens = np.array([len(prompt.read_positions) for prompt in prompts])
     nulls, rounding = np.hsplit(drops[:, 2:], [len(design.null_features)])
     return Measurements(n_tokens, values[:, 0], drops[:, 1], drops[:, 0], nulls, rounding if rounding.size else None)
+
+
+def _states(runner: Runner, design: EdgeDesign, prompt: EdgePrompt, clean: Tensor) -> Tensor:
+    """The residuals that are read: clean, with the direct effect alone, suppressed, under each null, and dithered."""
+    sae, site, fired = runner.saes[design.up.sae], design.up.site, clean[prompt.positions]
+    one = Prompts([prompt.tokens], design.down.layer, [prompt.read_positions], (site.layer, [clean]))
+
+    def on_fired_tokens(values: Tensor) -> Tensor:
+        spread = values.new_zeros((1, len(clean), *values.shape[1:]))
+        spread[0, prompt.positions] = values
+        return spread
+
+    contribution = sae.contribution(fired, design.up.indices, design.kept_activations)
+    less, less_its_norm = (on_fired_tokens(-size) for size in (torch.ones_like(fired[:, 0]), contribution.norm(dim=-1)))
+    edits = [
+        Edit(site, less, "add", on_fired_tokens(contribution)),
+        *(Edit(site, less_its_norm, "add", direction) for direction in sae.directions(design.null_features)),
+        *(Edit(site, less, "add", on_fired_tokens(change)) for change in dithers(fired, runner.model.dtype)),
+    ]
+    states = runner.read(one, [[edit] for edit in edits])
+    if design.mediating_heads is None:
+        direct = -contribution
+    else:
+        heads = [Node("head", layer, (number,)) for layer, number in design.mediating_heads]
+        (values,) = runner.scan(one, heads, lambda _, seen: seen)
+        held = [Edit(head, less.cumsum(1) != 0, "replace", values[head]) for head in heads]
+        _, unsuppressed, suppressed = runner.read(one, [held, [edits[0], *held]])
+        direct = suppressed - unsuppressed
+    return torch.cat([states[:1], states[:1] + direct, states[1:]])

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from statsmodels.stats.proportion import confint_proportions_2indep
 
-from mistudio_mcp.discovery.mining.counting import Array
 from mistudio_mcp.experiments.controls import rank_test
 from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR
 from mistudio_mcp.intervals import noise_floor
+from mistudio_mcp.schema import Array
 
 
 @dataclass(frozen=True)

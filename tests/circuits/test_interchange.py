@@ -204,6 +204,9 @@ def test_an_export_carries_evidence_and_no_local_path_and_is_only_a_claim_elsewh
         assert [sae["sae_id"] for sae in automatic["saes"]] == [layer["sae_id"] for layer in request["layers"]]
         assert exported(other, automatic["id"]) == document
         bound = other.call("update_circuit", circuit_id=unbound["id"], saes=request["layers"])
+        for circuit in (bound, unbound):
+            names = [edge[end].pop("node") for edge in circuit["edges"] for end in ("up", "down")]
+            assert {"unbound" in name for name in names} == {circuit is unbound}
         assert (bound["notes"], bound["edges"], bound["claimed_faithfulness"]) == (
             [],
             unbound["edges"],

@@ -14,7 +14,8 @@ import torch
 from scipy import sparse
 from transformers import AutoModelForCausalLM
 
-from mistudio_mcp.discovery.mining.counting import Firings, Pairs, Text
+from mistudio_mcp.capture.matrix import Firings
+from mistudio_mcp.discovery.mining.counting import Pairs, Text
 from mistudio_mcp.discovery.mining.mediation import mediators
 from mistudio_mcp.discovery.mining.significance import MiningOptions, Partition, mine
 from tests.support import planted

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
 
+from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.discovery.mining import null
-from mistudio_mcp.discovery.mining.counting import Firings, Pairs, Text, count_pairs, supported_pairs
+from mistudio_mcp.discovery.mining.counting import Pairs, Text, count_pairs, supported_pairs
 from mistudio_mcp.discovery.mining.significance import MiningOptions, Partition, benjamini_hochberg, mine, replicate
 from mistudio_mcp.experiments.controls import draw_matched, non_partners, rank_test
 from tests.support.obvious import shift_distribution

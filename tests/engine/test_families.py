@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from mistudio_mcp.engine.model import LanguageModel
+from mistudio_mcp.graph.sites import EMBEDDINGS, Site
 from tests.support import families, planted
 from tests.support.agent import in_process
 from tests.support.obvious import PlainModel, PlainSae, PlainWrites
@@ -134,17 +135,21 @@ def test_every_stage_equals_plain_hooks(folder):
 
 def parts_of_a_pass(model, tokens):
     seen = {}
-    places = [(layer, point) for layer in range(4) for point in ("input", "heads", "mlp")]
+    places = [Site(layer, point) for layer in range(4) for point in ("resid_pre", "z", "mlp_out")]
     return model.run(tokens, 3, {place: partial(seen.__setitem__, place) for place in places}), seen
 
 
 def test_embeddings_heads_mlps_and_biases_add_up_to_the_stream(folder):
     model, tokens = LanguageModel(folder, "float32", CPU), torch.arange(3, 15)[None]
     stream, seen = parts_of_a_pass(model, tokens)
-    total = seen[0, "input"]
+    total = seen[EMBEDDINGS]
     for layer, block in enumerate(model.anatomy):
-        masks = torch.eye(block.n_heads).repeat_interleave(block.head_width, dim=1)
-        total = total + sum(block.project_heads(seen[layer, "heads"] * mask) for mask in masks) + seen[layer, "mlp"]
+        masks = torch.eye(block.n_heads).repeat_interleave(block.outlets["z"].width // block.n_heads, dim=1)
+        total = (
+            total
+            + sum(block.outlets["z"].project(seen[Site(layer, "z")] * mask) for mask in masks)
+            + seen[Site(layer, "mlp_out")]
+        )
     biases = sum(
         bias for name, bias in PlainModel(folder).model.named_parameters()
         if name.endswith(("attn.c_proj.bias", "attention.dense.bias", "self_attn.dense.bias"))
@@ -157,11 +162,11 @@ def test_the_gradient_at_heads_predicts_a_small_edit_of_them(folder):
     model, tokens = LanguageModel(folder, "float32", CPU), torch.arange(3, 15)[None]
     seen = parts_of_a_pass(model, tokens)[1]
     generator = torch.Generator().manual_seed(0)
-    readout, change = (torch.randn(like.shape, generator=generator) for like in (seen[0, "input"], seen[1, "heads"]))
-    start, noted = seen[0, "input"].clone().requires_grad_(), {}
-    hooks = {(0, "input"): lambda _: start, (1, "heads"): lambda values: noted.setdefault("heads", values)}
+    readout, change = (torch.randn(like.shape, generator=generator) for like in (seen[EMBEDDINGS], seen[Site(1, "z")]))
+    start, noted = seen[EMBEDDINGS].clone().requires_grad_(), {}
+    hooks = {EMBEDDINGS: lambda _: start, Site(1, "z"): lambda values: noted.setdefault("heads", values)}
     (gradient,) = torch.autograd.grad((model.run(tokens, 1, hooks) * readout).sum(), noted["heads"])
-    up, down = (model.run(tokens, 1, {(1, "heads"): lambda values, s=s: values + s * change}) for s in (1e-4, -1e-4))
+    up, down = (model.run(tokens, 1, {Site(1, "z"): lambda values, s=s: values + s * change}) for s in (1e-4, -1e-4))
     assert float((gradient * change).sum()) == pytest.approx(
         float(((up - down) * readout).sum() / 2e-4), rel=0.02, abs=0.05
     )

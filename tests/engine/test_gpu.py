@@ -42,8 +42,8 @@ def test_blocks_spread_over_devices_give_the_same_residuals(tmp_path, family, la
     on_cpu = LanguageModel(folder, "float32", torch.device("cpu"))
     device_map = {"": 0, f"{on_cpu.blocks_path}.3": last_block, on_cpu._bridge.ln_final.name: last_block}
     spread = LanguageModel(folder, "float32", torch.device("cuda:0"), device_map)
-    for expected, found in zip(*(Runner(model).clean_runs(PROMPTS, [3]) for model in (on_cpu, spread)), strict=True):
-        assert torch.allclose(found.residuals[3].cpu(), expected.residuals[3], atol=1e-3)
+    for expected, found in zip(*(Runner(model).outputs(PROMPTS, 3) for model in (on_cpu, spread)), strict=True):
+        assert torch.allclose(found.cpu(), expected, atol=1e-3)
     assert torch.allclose(spread.unembedding().cpu(), on_cpu.unembedding(), atol=1e-3)
 
 

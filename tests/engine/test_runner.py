@@ -7,10 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM, BloomConfig, DynamicCache
 
 from mistudio_mcp.engine import runner as runner_module
-from mistudio_mcp.engine.interventions import Intervention
+from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.engine.model import LanguageModel
-from mistudio_mcp.engine.runner import Runner, Trial
+from mistudio_mcp.engine.prompts import Prompts
+from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.sites import Site
 from tests.support import planted
 from tests.support.obvious import PlainModel
 from tests.support.planted import PROMPTS
@@ -23,42 +25,48 @@ def models(request, tmp_path_factory):
 
 
 def test_a_ragged_batch_equals_single_prompts_and_the_last_layer_is_before_the_final_norm(models):
-    for prompt, clean in zip(PROMPTS, Runner(models[0]).clean_runs(PROMPTS, range(4)), strict=True):
-        for layer, expected in enumerate(models[1].residuals(prompt)):
-            assert torch.allclose(clean.residuals[layer], expected, atol=1e-4)
+    for layer in range(4):
+        for prompt, clean in zip(PROMPTS, Runner(models[0]).outputs(PROMPTS, layer), strict=True):
+            assert torch.allclose(clean, models[1].residuals(prompt)[layer], atol=1e-4)
+
+
+def edit_at(layer, positions, operation, vectors):
+    where, values = torch.zeros(1, 30), torch.zeros(1, 30, planted.RANDOM_WIDTH)
+    where[0, positions], values[0, positions] = 1, vectors
+    return Edit(Site(layer), where, operation, values)
 
 
 @pytest.mark.parametrize("batch_tokens", [2048, 30])
 def test_interventions_equal_plain_hooks_and_leave_the_cache_alone(models, batch_tokens):
     runner, prompt = Runner(models[0]), PROMPTS[2]
     runner.batch_tokens = batch_tokens
-    (clean,) = runner.clean_runs([prompt], [0, 1])
-    before = clean.residuals[0].clone()
+    (clean,) = runner.outputs([prompt], 0)
+    before = clean.clone()
     vectors = torch.randn(2, planted.RANDOM_WIDTH, generator=torch.Generator().manual_seed(0))
     at = (torch.tensor([2, 9]),)
     variants = [
-        [Intervention(0, [2, 9], "subtract", vectors)],
-        [Intervention(1, [2, 9], "add", vectors[0]), Intervention(2, [2, 9], "replace", vectors)],
+        [edit_at(0, [2, 9], "add", -vectors)],
+        [edit_at(1, [2, 9], "add", vectors[0]), edit_at(2, [2, 9], "replace", vectors)],
     ]
     edits = [
         {0: lambda x: x.index_put(at, x[at] - vectors)},
         {1: lambda x: x.index_put(at, x[at] + vectors[0]), 2: lambda x: x.index_put(at, vectors)},
     ]
-    (reading,) = runner.read([Trial(clean, variants, 3, [9, 14])])
-    assert torch.allclose(reading.clean, models[1].residuals(prompt)[3][[9, 14]], atol=1e-4)
-    for edited, edit in zip(reading.edited, edits, strict=True):
+    unedited, *readings = runner.read(Prompts([prompt], 3, [[9, 14]], (0, [clean])), variants)
+    assert torch.allclose(unedited, models[1].residuals(prompt)[3][[9, 14]], atol=1e-4)
+    for edited, edit in zip(readings, edits, strict=True):
         assert torch.allclose(edited, models[1].residuals(prompt, edit)[3][[9, 14]], atol=1e-4)
-    assert torch.equal(clean.residuals[0], before)
+    assert torch.equal(clean, before)
 
 
 def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
     runner, computed = Runner(models[0]), []
-    (clean,) = runner.clean_runs([PROMPTS[2]], [1])
+    known = 1, runner.outputs([PROMPTS[2]], 1)
     handles = [
         block.mlp.register_forward_hook(lambda _m, _i, output, n=n: computed.append((n, output.shape[1])))
         for n, block in enumerate(models[0].blocks)
     ]
-    runner.read([Trial(clean, [[Intervention(1, [4], "add", torch.ones(planted.RANDOM_WIDTH))]], 2, [4])])
+    runner.read(Prompts([PROMPTS[2]], 2, [[4]], known), [[edit_at(1, [4], "add", 1)]])
     for handle in handles:
         handle.remove()
     assert computed == [(2, 4), (2, 1)]  # The tokens before the edit, once, and then the edited one.
@@ -66,7 +74,9 @@ def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
 
 def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(models, monkeypatch):
     runner, run = Runner(models[0]), models[0].run
-    expected = runner.clean_runs(PROMPTS, [2])
+    expected = runner.outputs(PROMPTS, 2)
+    one, variants = Prompts([PROMPTS[2]], 2, [[29]]), [[edit_at(0, [0], "add", n)] for n in range(5)]
+    readings = runner.read(one, variants)
 
     def limited(capacity):
         def limited_run(tokens, *arguments, **options):
@@ -77,11 +87,12 @@ def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(mo
         return limited_run
 
     monkeypatch.setattr(models[0], "run", limited(40))
-    for clean, reference in zip(runner.clean_runs(PROMPTS, [2]), expected, strict=True):
-        assert torch.allclose(clean.residuals[2], reference.residuals[2], atol=1e-4)
+    for clean, reference in zip(runner.outputs(PROMPTS, 2), expected, strict=True):
+        assert torch.allclose(clean, reference, atol=1e-4)
+    assert torch.allclose(Runner(models[0]).read(one, variants), readings, atol=1e-4)
     monkeypatch.setattr(models[0], "run", limited(20))
     with pytest.raises(Refusal, match="30 tokens does not fit"):
-        runner.clean_runs(PROMPTS, [2])
+        runner.outputs(PROMPTS, 2)
 
 
 def test_an_mlp_that_adds_the_residual_itself_is_edited_before_it_does(tmp_path):
@@ -94,7 +105,7 @@ def test_an_mlp_that_adds_the_residual_itself_is_edited_before_it_does(tmp_path)
     model, plain = LanguageModel(tmp_path, "float32", torch.device("cpu")), PlainModel(tmp_path)
     for parameter in plain.blocks[0].mlp.dense_4h_to_h.parameters():
         parameter.zero_()
-    edited = model.run(torch.tensor([PROMPTS[1]]), 1, {(0, "mlp"): torch.zeros_like})
+    edited = model.run(torch.tensor([PROMPTS[1]]), 1, {Site(0, "mlp_out"): torch.zeros_like})
     assert torch.allclose(edited[0], plain.residuals(PROMPTS[1])[1], atol=1e-4)
 
 

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from mistudio_mcp.assets.models.lexicon import Lexicon
 from mistudio_mcp.capture import feature_table, plan
 from mistudio_mcp.capture.listing import readable_capture
-from mistudio_mcp.capture.view import Unit
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.features.examples import examples_among, top_examples
 from tests.support import planted
@@ -44,11 +43,11 @@ def test_the_stored_strongest_events_give_what_a_scan_gives(mined, monkeypatch):
     monkeypatch.setattr(plan, "SHARD_TOKENS", 2000)
     capture = readable_capture(mined.executor.workspace, mined.capture(mined.request, seed=1))
     assert capture.record.n_shards > 2
-    units = [Unit(1, (feature,)) for feature in range(capture.record.at(1).n_features)]
+    units = list(map(capture.saes[1].feature, range(capture.record.layers[1].n_features)))
     scanned, (features, tokens, _) = capture.events(units), capture.store.strongest(1)
     for unit, (at, values) in scanned.items():
         expected = at[np.argsort(-values, kind="stable")[: feature_table.STRONGEST_EVENTS]]
-        assert tokens[features == unit.features[0]].tolist() == expected.tolist()
+        assert tokens[features == unit.index].tolist() == expected.tolist()
     for n in (8, 50):
         assert top_examples(capture, units, n) == [examples_among(capture, *scanned[unit], n) for unit in units]
     shutil.rmtree(capture.store.folder / "events")

@@ -8,6 +8,7 @@ import torch
 from mistudio_mcp.engine import devices
 from mistudio_mcp.engine.residents import Residents
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.sites import EMBEDDINGS, Site
 from mistudio_mcp.jobs import job as jobs
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.jobs.job import Admission
@@ -164,8 +165,10 @@ def test_a_cancel_stops_a_pass_at_the_next_block(servers, files, monkeypatch, di
         job.cleanup.callback(done.set)
         model, hooks = job.device.model("planted", files.model, "float32"), {}
         for layer in range(3):
-            hooks[layer, "mlp"] = note if direction == "forward" else lambda value: value.register_hook(note) and value
-        hooks[0, "input"] = lambda value: value.clone().requires_grad_()
+            hooks[Site(layer, "mlp_out")] = (
+                note if direction == "forward" else lambda value: value.register_hook(note) and value
+            )
+        hooks[EMBEDDINGS] = lambda value: value.clone().requires_grad_()
         model.run(torch.tensor([[0, 5, 6]]), 2, hooks).sum().backward()
 
     submit(servers[0], work)

@@ -102,7 +102,7 @@ def undescribed(schema):
 def test_the_listing_is_described_hinted_and_within_budget(agent):
     tools = agent.tools()
     assert len(tools) <= 50
-    assert sum(len(json.dumps([tool.name, tool.description, tool.input_schema])) for tool in tools) <= 60_000
+    assert sum(len(json.dumps([tool.name, tool.description, tool.input_schema])) for tool in tools) < 52_000
     for tool in tools:
         hints = tool.annotations
         assert tool.title

@@ -194,3 +194,65 @@ def shift_distribution(up, down, starts):
         counts = [(np.roll(up[start:end], shift) & down[start:end]).sum() for shift in range(end - start)]
         distribution = np.convolve(distribution, np.bincount(counts) / len(counts))
     return distribution
+
+
+class PlainPaths:
+    """Passes in which one reader of the stream, and no other, gets a vector added to it."""
+
+    def __init__(self, plain):
+        self.plain = plain
+
+    def logits(self, tokens, reader, port, change):
+        layer, _, head = reader.partition(":")[2].partition(".")
+        if reader == "output":
+            hooks = [self.plain.blocks[-1].register_forward_hook(lambda _m, _i, output: output + change)]
+        elif head:
+            hooks = self._into_head(self.plain.blocks[int(layer)], int(head), port, change, tokens)
+        else:
+            hooks = self._into_mlp(self.plain.blocks[int(layer)], change)
+        return self._run(tokens, hooks)
+
+    def _run(self, tokens, hooks):
+        logits = self.plain.model(torch.tensor(tokens)).logits[:, -1]
+        for handle in hooks:
+            handle.remove()
+        return logits
+
+    def _into_mlp(self, block, change):
+        if hasattr(block, "post_feedforward_layernorm"):
+            first = getattr(block, "pre_feedforward_layernorm", block.mlp)
+        else:
+            first = getattr(block, "ln_2", None) or getattr(block, "post_attention_layernorm", None)
+        if first is not None:
+            return [first.register_forward_pre_hook(lambda _m, inputs: inputs[0] + change)]
+        streams = []  # One norm serves the attention and the MLP.
+        return [
+            block.input_layernorm.register_forward_pre_hook(lambda _m, inputs: streams.append(inputs[0])),
+            block.mlp.register_forward_pre_hook(lambda *_: block.input_layernorm.forward(streams[0] + change)),
+        ]
+
+    def _into_head(self, block, head, port, change, tokens):
+        """Finds the head's values when all heads get that input, and gives them to it alone."""
+        attention = next(m for n, m in block.named_children() if n in ATTENTION)
+        output = next(m for n, m in attention.named_children() if n in PROJECTION)
+        norm = getattr(block, "ln_1", None) or getattr(block, "input_layernorm", None)
+        n_heads, seen = self.plain.model.config.get_text_config().num_attention_heads, {}
+        name = next(n for n in (f"{port}_proj", "c_attn", "query_key_value") if hasattr(attention, n))
+
+        def on_projection(module, _inputs, clean):
+            changed = module.forward((norm.forward if norm else lambda x: x)(seen["stream"] + change))
+            columns = torch.arange(clean.shape[-1]) // (
+                clean.shape[-1] // 3 // (n_heads if name == "query_key_value" else 1)
+            )
+            return changed if name.endswith("_proj") else torch.where(columns % 3 == "qkv".index(port), changed, clean)
+
+        self._run(
+            tokens,
+            [
+                block.register_forward_pre_hook(lambda _m, inputs: seen.update(stream=inputs[0])),
+                getattr(attention, name).register_forward_hook(on_projection),
+                output.register_forward_pre_hook(lambda _m, inputs: seen.update(values=inputs[0])),
+            ],
+        )
+        is_own = torch.arange(seen["values"].shape[-1]) // (seen["values"].shape[-1] // n_heads) == head
+        return [output.register_forward_pre_hook(lambda _m, inputs: torch.where(is_own, seen["values"], inputs[0]))]

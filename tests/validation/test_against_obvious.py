@@ -110,7 +110,7 @@ def test_attribution_scores(world):
     windows = run.capture.store.windows
     by_fingerprint = {windows.fingerprint(window): window for window in range(len(windows))}
     for pair in run.first(6):
-        u, d, (attempt,) = pair.edge.up.name, pair.edge.down.name, pair.standing.at(Rung.ATTRIBUTION)
+        u, d, (attempt,) = pair.edge.up.index, pair.edge.down.index, pair.standing.at(Rung.ATTRIBUTION)
         sums, n_tokens, direct = [], 0, 0
         for window in map(by_fingerprint.get, attempt.details["prompts"]):
             assert not windows.heldout[window]

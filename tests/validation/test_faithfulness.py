@@ -106,7 +106,7 @@ def test_every_ablation_equals_plain_hooks(agent, data, architecture, options):
 
         def control(layer):
             activations, contribution = seen[layer]
-            mixture = activations @ saes[layer].sae.W_dec[design["controls"][0][str(layer)]]
+            mixture = activations @ saes[layer].sae.W_dec[design["ablated"][layer]["controls"][0]]
             return torch.nn.functional.normalize(mixture, dim=-1) * contribution.norm(dim=-1, keepdim=True)
 
         assert prompt["clean"] == metric({})

@@ -19,10 +19,12 @@ from transformers import AutoConfig
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.mining.partitions import load_partition
 from mistudio_mcp.discovery.pairs import RunView
-from mistudio_mcp.discovery.sampling import EdgeSampler
 from mistudio_mcp.discovery.scope import Numbering, Scope
 from mistudio_mcp.engine.runner import BATCH_TOKENS
 from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.experiments.corpus import Sampler
+from mistudio_mcp.experiments.edges import EdgeDesign
+from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.events import COUNTED
 from mistudio_mcp.store.records import ModelRecord
@@ -67,10 +69,9 @@ class Usual:
     def __init__(self, capture: CaptureView, device: torch.device) -> None:
         self.capture, self.windows, self.device = capture, capture.store.windows, device
         self.model = load_bridge(capture.workspace.catalog.get(ModelRecord, capture.record.model_id), device)
-        folders = {layer: capture.workspace.folder(capture.sae(layer)) for layer in capture.layers}
-        self.saes = {
-            layer: SaeAdapter.load(folder, capture.sae(layer).centered, device) for layer, folder in folders.items()
-        }
+        self.captured = {captured.layer: captured for captured in capture.record.layers}
+        records = map(capture.registered, capture.saes)
+        self.saes = {sae.layer: SaeAdapter.load(capture.workspace.folder(sae), sae.centered, device) for sae in records}
         self._sample = list(range(0, len(self.windows), max(1, len(self.windows) // 400)))
         self._growth = len(self.windows.token_ids) / sum(len(self.windows.tokens(w)) for w in self._sample)
         self._rows = BATCH_TOKENS[device.type] // capture.record.window_tokens
@@ -102,7 +103,7 @@ class Usual:
                 _, cache = self.model.run_with_cache(tokens, names_filter=names, stop_at_layer=max(self.saes) + 1)
                 for layer in self.saes:
                     activations = self.encode(layer, cache[site(layer)])
-                    at = (activations > self.capture.record.at(layer).threshold).nonzero(as_tuple=True)
+                    at = (activations > self.captured[layer].threshold).nonzero(as_tuple=True)
                     row, position, feature, _ = (column.cpu().numpy() for column in (*at, activations[at]))
                     real = position < np.diff(self.windows.starts)[chosen[row]]
                     found[layer].append(((self.windows.starts[chosen[row]] + position) * 2**20 + feature)[real])
@@ -110,7 +111,9 @@ class Usual:
         counted &= np.isin(self.windows.containing(np.arange(len(counted))), self._sample)
         shares = []
         for layer, parts in found.items():
-            stored = self.capture.store.events(layer, self.capture.record.n_shards, ["feature"])
+            stored = self.capture.store.events(
+                self.captured[layer].stored_as, self.capture.record.n_shards, ["feature"]
+            )
             ours = np.concatenate([(at * 2**20 + columns["feature"])[counted[at]] for at, columns in stored])
             theirs = np.concatenate(parts)
             shares.append(len(np.setxor1d(ours, theirs[counted[theirs >> 20]], assume_unique=True)) / len(ours))
@@ -121,7 +124,7 @@ class Usual:
         result, rng = Baseline("3,000 counts and 10 shuffled pairs"), np.random.default_rng(0)
         partition = load_partition(Scope(Numbering(self.capture, {}), []), heldout=False)
         layer_pairs = list(combinations(self.saes, 2))
-        up, down = (partition.layers[layer] for layer in layer_pairs[0])
+        up, down = partition.saes[0], partition.saes[1]
         drawn = [rng.choice(np.argsort(-side.counts)[:FREQUENT], 3000).tolist() for side in (up, down)]
         with result.timing(len(layer_pairs) * FREQUENT**2 / 3000):
             counts = {
@@ -152,7 +155,7 @@ class Usual:
         return result
 
     def attribution(self, run: RunView, k: int) -> Baseline:
-        pairs, sampler = run.first(k), EdgeSampler(self.capture)
+        pairs, sampler = run.first(k), Sampler(self.capture)
         sample = pairs[:: max(1, len(pairs) // 10)]
         scale = sum(len(p.attribution["prompts"]) for p in pairs) / sum(len(p.attribution["prompts"]) for p in sample)
         result, sums = Baseline(f"{len(sample)} candidates"), []
@@ -171,9 +174,9 @@ class Usual:
                     self.model.run_with_hooks(self.tokens([self.windows.tokens(window)]), fwd_hooks=hooks)
                     source, target = seen[site(up.layer)], seen[site(down.layer)]
                     (gradient,) = torch.autograd.grad(
-                        self.encode(down.layer, target)[0, positions, down.features[0]].sum(), source
+                        self.encode(down.layer, target)[0, positions, down.index].sum(), source
                     )
-                    written = self.saes[up.layer].contribution(source.detach()[0, positions], up.features)
+                    written = self.saes[up.layer].contribution(source.detach()[0, positions], up.indices)
                     sums[-1] += float((written * gradient[0, positions]).sum())
         result.difference = relative([pair.attribution["sum"] for pair in sample], sums)
         return result
@@ -183,26 +186,19 @@ class Usual:
         sample = manifest["prompts"][:: max(1, len(manifest["prompts"]) // 6)]
         result, drops = Baseline(f"{len(sample)} prompts"), []
         for row in sample:
-            design, tokens, at = (
-                manifest["edges"][row["edge"]]["design"],
-                self.tokens([row["tokens"]]),
-                row["positions"],
-            )
-            sae, names = self.saes[design["up_layer"]], [site(design["up_layer"]), site(design["down_layer"])]
+            design = EdgeDesign.model_validate(manifest["edges"][row["edge"]]["design"])
+            tokens, at = self.tokens([row["tokens"]]), row["positions"]
+            sae, names = self.saes[design.up.layer], [site(design.up.layer), site(design.down.layer)]
 
-            def read(cache: dict, design: Json = design, at: list = at) -> float:
-                return float(
-                    self.encode(design["down_layer"], cache[site(design["down_layer"])][0, at])[
-                        :, design["down_features"][0]
-                    ].sum()
-                )
+            def read(cache: dict, down: Node = design.down, at: list = at) -> float:
+                return float(self.encode(down.layer, cache[site(down.layer)][0, at])[:, down.index].sum())
 
-            for variant in range(1 + len(design["null_features"])):
+            for null in [None, *sae.directions(design.null_features)]:
                 with result.timing(len(manifest["prompts"]) / len(sample)):
                     clean = self.model.run_with_cache(tokens, names_filter=names)[1]
-                    written = sae.contribution(clean[names[0]][0, at], design["up_features"])
+                    written = sae.contribution(clean[names[0]][0, at], design.up.indices)
                     change = torch.zeros_like(clean[names[0]])
-                    change[0, at] = sae.matched_vectors(written, design["null_features"])[variant].to(change)
+                    change[0, at] = (written if null is None else written.norm(dim=-1, keepdim=True) * null).to(change)
                     with self.model.hooks(fwd_hooks=[(names[0], lambda x, hook, change=change: x - change)]):
                         drops.append(read(clean) - read(self.model.run_with_cache(tokens, names_filter=names[1:])[1]))
         ours = [drop for row in sample for drop in (row["drop"], *row["null_drops"])]

@@ -14,7 +14,7 @@ from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.schema import Json
 from mistudio_mcp.server.tools import TOOLS
 from mistudio_mcp.server.waiting import without_waiting
-from mistudio_mcp.store.manifests import read_payload
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -61,4 +61,6 @@ class Bench:
         return task.result
 
     def manifest(self, result: Json) -> Json:
-        return read_payload(self.workspace, self.workspace.catalog.get(ManifestRecord, result["manifest_id"]))
+        return StoredManifest(
+            self.workspace, self.workspace.catalog.get(ManifestRecord, result["manifest_id"])
+        ).sections()

@@ -58,7 +58,7 @@ def synthetic_capture(workspace: Workspace, like: str, n_documents: int) -> str:
             )
             token, column = np.nonzero(np.diff(features, prepend=-1))
             values = {"feature": features[token, column], "value": rng.random(len(token), np.float32) + 0.1}
-            events[layer.layer] = {name: column[token] for name, column in place.items()} | values
+            events[layer.stored_as] = {name: column[token] for name, column in place.items()} | values
             layer.events += len(token)
         store.write_shard(index, Shard(place | {"status": np.zeros(len(at), np.int8)}, events, None, {}))
     for layer in record.layers:

@@ -21,8 +21,8 @@ from mistudio_mcp.engine.sae import ARCHITECTURES, NORMALIZATIONS, SaeAdapter, w
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.evidence import describe_failure
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, recorded
-from mistudio_mcp.store.files import digest, require_disk_space, stamp
+from mistudio_mcp.schema import Json, digest, recorded
+from mistudio_mcp.store.files import require_disk_space, stamp
 from mistudio_mcp.store.records import ModelRecord, SaeRecord, new_id
 
 # Formats for which sae-lens has a hub loader only, by the name of their weights.

@@ -9,7 +9,7 @@ from mistudio_mcp.assets.dictionaries.schemas import RegisterSae
 from mistudio_mcp.assets.dictionaries.sources import find_source
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 from mistudio_mcp.store.files import changed_file, signature
 from mistudio_mcp.store.records import ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace

@@ -6,7 +6,7 @@
 4. Measure each SAE on the documents kept back.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ from mistudio_mcp.assets.dictionaries.training import BATCH_TOKENS, default_step
 from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.engine.devices import require_memory
 from mistudio_mcp.engine.model import LanguageModel
+from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sae import OUTLIER_FACTOR, SaeAdapter
+from mistudio_mcp.engine.sae import SaeAdapter, outlier_norm
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import call, recorded
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array, Progress, call, recorded
 from mistudio_mcp.store.files import require_disk_space
 from mistudio_mcp.store.records import DatasetRecord, ModelRecord
 
@@ -37,8 +38,6 @@ CONTEXT_TOKENS = 128
 MAX_UNSEEN_TOKENS = 50_000
 MIN_TOKENS = 200
 LEARNING_RATE = 2e-3
-
-Progress = Callable[[float], None]
 
 
 class Residuals:
@@ -70,7 +69,7 @@ def train(job: Job, arguments: TrainSae) -> TrainedSaes:
     staged, results = [], []
     for number, layer in enumerate(layers):
         start, end = (0.28 + 0.7 * done / len(layers) for done in (number, number + 1))
-        outlier_norm = OUTLIER_FACTOR * float(np.median(seen[layer].norms))
+        limit = outlier_norm(torch.from_numpy(seen[layer].norms))
         config = TopKTrainingSAEConfig(
             d_in=model.d_model,
             d_sae=n_features,
@@ -84,12 +83,12 @@ def train(job: Job, arguments: TrainSae) -> TrainedSaes:
             ),
         )
         progress = job.phase(start, end, f"Training the SAE for layer {layer}.")
-        _fit(config, seen[layer], outlier_norm, arguments, model.device, progress).save_inference_model(
+        _fit(config, seen[layer], limit, arguments, model.device, progress).save_inference_model(
             job.scratch / f"trained-{layer}"
         )
         sae = SAE.load_from_disk(job.scratch / f"trained-{layer}")
         staged.append(stage(job, sae, record, recorded(arguments), source=None, centered=False))
-        quality = _measure(SaeAdapter(sae.to(model.device), centered=False), unseen[layer], outlier_norm)
+        quality = _measure(SaeAdapter(sae.to(model.device), centered=False), unseen[layer], limit)
         results.append(TrainedSae(**SaeSummary.fields_of(staged[-1]), **quality))
 
     for sae_record in staged:
@@ -138,12 +137,13 @@ def _record(
     model: LanguageModel, windows: list[Array], layers: list[int], folder: Path, progress: Progress
 ) -> dict[int, Residuals]:
     folder.mkdir()
-    runner, done = Runner(model), 0
-    for count, residuals in runner.scan(windows, layers, lambda b: (len(b.indices), runner.ordinary_residuals(b))):
-        for layer, rows in residuals.items():
-            with (folder / str(layer)).open("ab") as file:
-                rows.cpu().numpy().tofile(file)
-        done += count
+    runner, done, sites = Runner(model), 0, [Site(layer) for layer in layers]
+    batches = runner.scan(Prompts(windows, layers[-1]), sites, lambda *both: (both[0], runner.ordinary_rows(*both)))
+    for batch, residuals in batches:
+        for site in sites:
+            with (folder / str(site.layer)).open("ab") as file:
+                residuals[site].cpu().numpy().tofile(file)
+        done += len(batch.indices)
         progress(done / len(windows))
     if not (folder / str(layers[0])).stat().st_size:
         raise Refusal("The dataset has only special or unknown tokens for this model. Register other text.")
@@ -151,9 +151,9 @@ def _record(
 
 
 def _fit(
-    config: Any, data: Residuals, outlier_norm: float, arguments: TrainSae, device: torch.device, report: Progress
+    config: Any, data: Residuals, limit: float, arguments: TrainSae, device: torch.device, report: Progress
 ) -> Any:
-    usable = data.below(outlier_norm)
+    usable = data.below(limit)
     steps = arguments.steps or default_steps(len(usable))
     rng = np.random.default_rng([arguments.seed, 1])
 
@@ -191,8 +191,8 @@ def _fit(
     return trainer.fit()
 
 
-def _measure(sae: SaeAdapter, data: Residuals, outlier_norm: float) -> dict[str, float]:
-    rows = torch.from_numpy(data.rows[data.below(outlier_norm)])
+def _measure(sae: SaeAdapter, data: Residuals, limit: float) -> dict[str, float]:
+    rows = torch.from_numpy(data.rows[data.below(limit)])
     fired = torch.zeros(sae.n_features)
     squared_error = 0.0
     for batch in rows.split(2048):

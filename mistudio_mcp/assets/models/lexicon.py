@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer
 
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.schema import Array
 from mistudio_mcp.store.records import ModelRecord
 from mistudio_mcp.store.workspace import Workspace
 

@@ -10,8 +10,8 @@ from mistudio_mcp.assets.models.schemas import RegisteredModel, RegisterModel
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.jobs.tasks import Task
-from mistudio_mcp.schema import Json, call, recorded
-from mistudio_mcp.store.files import Stamp, changed_file, digest, signature, stamp
+from mistudio_mcp.schema import Json, call, digest, recorded
+from mistudio_mcp.store.files import Stamp, changed_file, signature, stamp
 from mistudio_mcp.store.records import ModelRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
 
@@ -62,7 +62,9 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         d_model=model.d_model,
         context_size=model.context_size,
         has_layer_norm=model.has_layer_norm,
+        has_parallel_blocks=model.has_parallel_blocks,
         blocks_path=model.blocks_path,
+        n_neurons=[own.outlets["post"].width if own.has("post") else 0 for own in model.anatomy],
         layers_without_pattern=[at for at, own in enumerate(model.anatomy) if own.pattern is None],
         other_head_counts={at: own.n_heads for at, own in enumerate(model.anatomy) if own.n_heads != model.n_heads},
     )

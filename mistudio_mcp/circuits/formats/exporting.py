@@ -6,13 +6,16 @@ from pathlib import Path
 
 from mistudio_mcp import __version__
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, Faithfulness
+from mistudio_mcp.circuits.formats.mistudio import to_definition
+from mistudio_mcp.circuits.notes import Faithfulness
 from mistudio_mcp.circuits.schemas import ExportDefinition, Exported, ExportSlices, Slices
+from mistudio_mcp.circuits.structure import Structure
 from mistudio_mcp.circuits.views import REPLY_CHARACTERS, SHOWN_MANIFESTS
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.features.interchange import ClusterBundle, ClusterDefinition, ProfileBudget, Provenance, SaeRef
-from mistudio_mcp.schema import Json, call, leading
-from mistudio_mcp.store.files import atomically, digest
+from mistudio_mcp.features.interchange import ClusterBundle, ProfileBudget, Provenance, SaeRef, parse
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.schema import Json, call, digest, leading
+from mistudio_mcp.store.files import atomically
 from mistudio_mcp.store.workspace import Workspace
 
 SLICE_CHARACTERS = REPLY_CHARACTERS - 1000
@@ -30,14 +33,15 @@ def as_json(document: Json) -> bytes:
     return json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False).encode()
 
 
-def current_definition(circuit: Circuit) -> CircuitDefinition:
+def as_measured(circuit: Circuit) -> Structure:
     """With what was measured here in place of the claims. Claims on which nothing was measured stay as they came."""
-    definition = circuit.definition.model_copy(deep=True)
-    definition.members, definition.calibration = circuit.members, circuit.calibration
-    definition.edges = [link.measured() if link.standing.attempts else link.stated for link in circuit.links]
+    structure = circuit.structure.model_copy(deep=True)
+    structure.members, structure.about.calibration = circuit.members, circuit.calibration
+    for edge, link in zip(structure.edges, circuit.links, strict=True):
+        edge.notes = link.measured() if link.standing.attempts else link.stated
     if circuit.faithfulness:
-        definition.faithfulness = Faithfulness.model_validate(circuit.faithfulness)
-    return definition
+        structure.about.faithfulness = Faithfulness.model_validate(circuit.faithfulness)
+    return structure
 
 
 def _stamped(provenance: Provenance) -> Provenance:
@@ -49,9 +53,9 @@ def _stamped(provenance: Provenance) -> Provenance:
 
 def export_definition(workspace: Workspace, arguments: ExportDefinition) -> Exported:
     circuit = Circuit.load(workspace, arguments.circuit_id)
-    definition = current_definition(circuit)
-    document = definition.model_copy(update={"provenance": _stamped(definition.provenance)}).document()
-    path = export_file(circuit, "circuit", ".json", as_json(document), definition.document())
+    definition = to_definition(as_measured(circuit))
+    document = definition.model_copy(update={"provenance": _stamped(definition.provenance)}).model_dump(mode="json")
+    path = export_file(circuit, "circuit", ".json", as_json(document), definition.model_dump(mode="json"))
     inline = len(json.dumps(document)) <= REPLY_CHARACTERS if arguments.inline is None else arguments.inline
     advice = None if inline else "The document is in the file. inline=true returns it here too."
     return Exported(path=str(path), definition=document if inline else None, next=advice)
@@ -59,12 +63,14 @@ def export_definition(workspace: Workspace, arguments: ExportDefinition) -> Expo
 
 def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
     circuit = Circuit.load(workspace, arguments.circuit_id)
-    if not all(member.features for member in circuit.members):
-        raise Refusal(f"Circuit {circuit.record.id} cannot be sliced yet. {circuit.obstacle}")
-    slices = [_slice(circuit, layer) for layer in circuit.definition.features_by_layer()]
-    bundle = ClusterBundle(definitions=slices).model_dump(mode="json")
+    if not circuit.features or not all(member.features for member in circuit.members if member.node.is_unit):
+        raise Refusal(f"Circuit {circuit.record.id} cannot be sliced. {circuit.obstacle or 'It has no features.'}")
+    slices = [_slice(circuit, sae) for sae in circuit.features]
+    bundle = parse(ClusterBundle, {"definitions": slices}, lead="The slices do not fit miStudio's format.").model_dump(
+        mode="json"
+    )
     path = export_file(
-        circuit, "slices", ".json", as_json(bundle), [current_definition(circuit).document(), circuit.rung]
+        circuit, "slices", ".json", as_json(bundle), [as_measured(circuit).model_dump_json(), circuit.rung]
     )
     shown = leading(map(_fitting, bundle["definitions"][arguments.offset :]), SLICE_CHARACTERS)
     more = end if (end := arguments.offset + len(shown)) < len(slices) else None
@@ -88,24 +94,24 @@ def _fitting(document: Json) -> Json:
     return document | {"members": members, "narrative": "This slice is partial. Its descriptions are in the file."}
 
 
-def _slice(circuit: Circuit, layer: int) -> ClusterDefinition:
-    definition = circuit.definition
-    members = (member for member in reversed(circuit.members) if member.layer == layer)
+def _slice(circuit: Circuit, sae: Dictionary) -> Json:
+    about, layer = circuit.about, sae.site.layer
+    members = (member for member in reversed(circuit.members) if member.node.dictionary == sae)
     features = {feature.feature_idx: feature for member in members for feature in member.features}
     budget = None
-    if definition.budget:
-        dial = definition.budget.model_dump(include={"intensity", "intensity_range"})
-        budget = definition.budget.layers.get(str(layer), ProfileBudget()).model_copy(update=dial)
+    if about.budget:
+        dial = about.budget.model_dump(include={"intensity", "intensity_range"})
+        budget = about.budget.layers.get(str(layer), ProfileBudget()).model_copy(update=dial)
     note = (
-        f'Partial: layer {layer} alone of the circuit "{definition.name}", without its edges or other layers. '
+        f'Partial: layer {layer} alone of the circuit "{about.name}", without its edges or other layers. '
         f"The whole circuit is at rung {circuit.rung:d}, which says nothing about this slice."
     )
-    return ClusterDefinition(
-        name=f"{definition.name[:90]} (partial: layer {layer})",
-        narrative=f"{note}\n\n{definition.narrative or ''}".strip()[:10_000],
-        model=definition.model,
-        sae=definition.sae_at(layer) or SaeRef(layer=layer),
-        members=[features[index] for index in sorted(features)],
-        budget=budget,
-        provenance=_stamped(definition.provenance).model_copy(update={"source_note": note}),
-    )
+    return {
+        "name": f"{about.name[:90]} (partial: layer {layer})",
+        "narrative": f"{note}\n\n{about.narrative or ''}".strip()[:10_000],
+        "model": about.model,
+        "sae": circuit.structure.stated(sae) or SaeRef(layer=layer),
+        "members": [features[index] for index in sorted(features)],
+        "budget": budget,
+        "provenance": _stamped(about.provenance).model_copy(update={"source_note": note}),
+    }

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from pydantic_core import from_json, to_json
 
+from mistudio_mcp.assets.nodes import sae_of_model
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.drafting import from_profile, one_model
-from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition
+from mistudio_mcp.circuits.drafting.members import from_profile
+from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, from_definition
 from mistudio_mcp.circuits.lifecycle import new_record
 from mistudio_mcp.circuits.schemas import ImportDefinition, Imported
 from mistudio_mcp.circuits.views import show
@@ -16,7 +17,7 @@ from mistudio_mcp.features.clusters import store_cluster
 from mistudio_mcp.features.interchange import ClusterBundle, ClusterDefinition, SaeRef, parse
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.labels import labels_of
-from mistudio_mcp.store.records import ClusterRecord, SaeRecord
+from mistudio_mcp.store.records import ClusterRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 MAX_BYTES = 5 * 2**20
@@ -71,20 +72,17 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
             ref.require_shape_of(SaeRef.of(catalog, sae), f"saes.{number}")
             ref.layer, ref.n_features, ref.fingerprint = sae.layer, sae.n_features, sae.fingerprint
             found.append(sae)
-    saes = one_model(found)
-    for layer, sae in saes.items():
-        labels = labels_of(catalog, sae.fingerprint)
-        for feature in (
-            feature for member in definition.members if member.layer == layer for feature in member.features
-        ):
-            if feature.label == labels.get(feature.feature_idx):
+    for sae in found:
+        sae_of_model(catalog, sae.id, catalog.get(ModelRecord, found[0].model_id))
+    structure = from_definition(parse(CircuitDefinition, definition.model_dump()), [sae.dictionary for sae in found])
+    labels = {sae.dictionary: labels_of(catalog, sae.fingerprint) for sae in found}
+    for number, member in enumerate(structure.members):
+        for feature in member.features:
+            if feature.label == labels.get(member.node.sae, {}).get(feature.feature_idx):
                 feature.label = None  # So that it follows the catalog's label.
-    document = definition.document()
-    for member in document["members"]:
-        profile = catalog.get_if_present(ClusterRecord, member["cluster_profile_id"])
-        if profile and not member["expanded_members"]:
-            member |= from_profile(profile, member, saes)
-    record = new_record(parse(CircuitDefinition, document), {layer: sae.id for layer, sae in saes.items()}, arguments)
+        if not member.features and (profile := catalog.get_if_present(ClusterRecord, member.cluster_profile_id)):
+            structure.members[number] = from_profile(profile, member)
+    record = new_record(structure, found[0].model_id if found else None, arguments)
     catalog.put(record)
     circuit = Circuit(workspace, record)
     notes = ["Its faithfulness is a claim until this copy is tested."] if definition.faithfulness else []

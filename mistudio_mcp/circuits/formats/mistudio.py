@@ -1,57 +1,24 @@
-"""miStudio's circuit definition, version 1, and the rules that every circuit keeps."""
+"""miStudio's circuit definition, version 1: to and from our own structure."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Sequence
+from typing import Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from mistudio_mcp.capture.view import Unit
-from mistudio_mcp.discovery.schemas import EdgeType
-from mistudio_mcp.features.interchange import (
-    MAX_FEATURES,
-    DocumentPart,
-    Intensity,
-    IntensityRange,
-    ModelRef,
-    Narrative,
-    ProfileBudget,
-    ProfileMember,
-    ProfileMembers,
-    Provenance,
-    SaeRef,
-    Share,
-    Title,
-)
-from mistudio_mcp.schema import Index, Json, is_none
+from mistudio_mcp.circuits.notes import Description, EdgeNotes
+from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, SaeEntry, Structure
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features.interchange import MAX_FEATURES, DocumentPart, ProfileMember, ProfileMembers, SaeRef, parse
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.schemas import NodeRef, reference
+from mistudio_mcp.schema import Index, Json
 
-MAX_EDGES = 200
-MAX_SAES = 16
-
-ClaimedRung = Literal[0, 1, 2, 3]
-Key = tuple[int, int | str]
-"""A member's layer, and its feature or its cluster."""
-
-_HEADS = TypeAdapter(list[tuple[Index, Index]])
+MOST_EDGES = 200
+MOST_SAES = 16
 
 
-def name_of(key: Key) -> str:
-    return f"{key[0]}:{key[1]}"
-
-
-def signed_strengths(features: Iterable[tuple[int, ProfileMember]]) -> list[Json]:
-    """A negative strength or sign subtracts, and so do both. A feature that two members hold counts once."""
-    strengths: dict[tuple[int, int], float] = {}
-    for layer, feature in features:
-        sign = -1 if feature.strength < 0 or feature.sign < 0 else 1
-        strengths.setdefault((layer, feature.feature_idx), sign * abs(feature.strength))
-    return [
-        {"layer": layer, "feature_idx": index, "strength": strengths[layer, index]}
-        for layer, index in sorted(strengths)
-    ]
-
-
-class Member(DocumentPart):
+class DocumentMember(DocumentPart):
     layer: Index
     member_kind: Literal["feature_ref", "cluster_ref"] = "feature_ref"
     feature: ProfileMember | None = None
@@ -65,31 +32,36 @@ class Member(DocumentPart):
             self.member_kind = "cluster_ref"
         if self.member_kind == "feature_ref" and self.feature is None:
             raise ValueError("a feature_ref needs `feature`")
-        if self.member_kind == "cluster_ref" and not (
-            self.cluster_profile_id or self.cluster_name or self.expanded_members
-        ):
+        if self.member_kind == "cluster_ref" and not (self.cluster_profile_id or self.cluster_name or self.features):
             raise ValueError("a member needs `feature`, or for a cluster `cluster_profile_id` or `expanded_members`")
         return self
 
     @property
     def features(self) -> list[ProfileMember]:
-        """Empty for an imported cluster that came without its features."""
         return [self.feature] if self.feature and self.member_kind == "feature_ref" else self.expanded_members or []
 
-    @property
-    def unit(self) -> Unit:
-        indices = tuple(sorted(feature.feature_idx for feature in self.features))
+    def on(self, sae: Dictionary) -> Member:
+        indices, names = sorted(f.feature_idx for f in self.features), self.model_dump(include=_CLUSTER_KEYS)
         if self.member_kind == "feature_ref":
-            return Unit(self.layer, indices, label=self.features[0].label)
-        name = self.cluster_profile_id or self.cluster_name or "+".join(map(str, indices))
-        return Unit(self.layer, indices, name, self.cluster_name)
+            node, own = sae.feature(indices[0]), "feature"
+        else:
+            name = self.cluster_profile_id or self.cluster_name or "+".join(map(str, indices))
+            node, own = sae.cluster(name, indices), "expanded_members"
+        foreign = self.model_dump(mode="json", exclude={"layer", "member_kind", own, *names}, exclude_defaults=True)
+        return Member(node=node, features=self.features, foreign=foreign, **names)
 
-    @property
-    def key(self) -> Key:
-        return self.layer, self.unit.name
+
+_CLUSTER_KEYS = {"cluster_profile_id", "cluster_name"}
 
 
-class NodeRef(DocumentPart):
+def member_keys(member: Member, features: Sequence[object]) -> Json:
+    """A feature or a cluster in this format's shape, which the tools take and give too."""
+    keys = {"layer": member.node.layer, "member_kind": f"{member.node.kind}_ref"}
+    own = {"feature": features[0]} if member.node.kind == "feature" else {"expanded_members": list(features)}
+    return keys | member.model_dump(include=_CLUSTER_KEYS, exclude_none=True) | own
+
+
+class DocumentEnd(DocumentPart):
     layer: Index
     kind: Literal["feature", "cluster"] = "feature"
     feature_idx: Index | None = None
@@ -104,182 +76,72 @@ class NodeRef(DocumentPart):
         return self
 
     @property
-    def key(self) -> Key:
-        return self.layer, self.feature_idx or 0 if self.kind == "feature" else self.cluster_profile_id or ""
+    def naming_keys(self) -> set[str]:
+        return {"layer", "feature_idx" if self.kind == "feature" else "cluster_profile_id"}
 
 
-class Coactivation(DocumentPart):
-    pmi: float | None = None
-    lift: float | None = None
-    spearman: float | None = None
-    support: Annotated[int, Field(ge=0)] | None = None
-    null_percentile: float | None = None
-    replicated_heldout: bool | None = None
-    corpus_ref: str | None = None
+class DocumentEdge(EdgeNotes):
+    up: DocumentEnd
+    down: DocumentEnd
 
 
-class Attribution(DocumentPart):
-    score: float | None = None
-    sign_consistency: Share | None = None
-    method: Literal["raw", "ig_lite"] | None = None
-
-
-class Position(DocumentPart):
-    source_role: str | None = None
-    target_role: str | None = None
-    mediating_heads: list[int] | None = None
-
-
-class CircuitEdge(DocumentPart):
-    up: NodeRef
-    down: NodeRef
-    type: EdgeType = "computed"
-    type_signals: dict[str, Any] | None = None
-    rung: ClaimedRung = 0
-    claimed_rung: ClaimedRung | None = Field(default=None, exclude_if=is_none)
-    """Ours: a claim that is higher than what has been measured since."""
-    tested_and_failed: list[ClaimedRung] = Field(default_factory=list)
-    coactivation: Coactivation | None = None
-    weight_prior: float | None = None
-    attribution: Attribution | None = None
-    validation_manifest_ref: str | None = None
-    effect_size: float | None = None
-    position: Position | None = None
-
-    @property
-    def key(self) -> tuple[Key, Key]:
-        return self.up.key, self.down.key
-
-    @property
-    def heads(self) -> list[tuple[int, int]]:
-        """`position` has room only for head numbers, so the [layer, head] pairs travel in `type_signals`."""
-        try:
-            pairs = _HEADS.validate_python((self.type_signals or {}).get("mediating_heads", []))
-        except ValidationError:
-            return []
-        return [head for head in pairs if self.up.layer < head[0] <= self.down.layer]
-
-
-class Budget(DocumentPart):
-    formula_id: str | None = None
-    layers: dict[str, ProfileBudget] = Field(default_factory=dict)
-    intensity: Intensity = 1.0
-    intensity_range: IntensityRange = Field(default_factory=lambda: [0.0, 2.0])
-
-    def set_dial(self, intensity: float = 1.0, lowest: float = 0.0, highest: float = 2.0) -> None:
-        budgets: list[Budget | ProfileBudget] = [self, *self.layers.values()]
-        for budget in budgets:
-            budget.intensity, budget.intensity_range = intensity, [lowest, highest]
-
-
-class Faithfulness(DocumentPart):
-    necessity: float | None = None
-    sufficiency: float | None = None
-    sufficiency_k: int | None = None
-    metric_id: str | None = None
-    manifest_ref: str | None = None
-
-
-class StatedProbe(DocumentPart):
-    prompt: str = Field(min_length=1, max_length=2000)
-    expected: str = Field(min_length=1, max_length=2000)
-
-
-class Calibration(DocumentPart):
-    onset: float = Field(ge=0)
-    sweet_spot: float = Field(ge=0)
-    cliff: float = Field(ge=0)
-    provisional: bool = True
-    probe_set: list[StatedProbe] = Field(default_factory=list)
-    judge_metric_id: str | None = None
-    step_budget: Annotated[int, Field(ge=1)] | None = None
-    non_monotone: bool = False
-    manifest_ref: str | None = None
-
-    @model_validator(mode="after")
-    def _is_a_band(self) -> Self:
-        if self.onset > self.cliff:
-            raise ValueError("`onset` must not be above `cliff`")
-        return self
-
-
-class DiscoveryProvenance(DocumentPart):
-    mode: Literal["seeded", "open"] | None = None
-    granularity: Literal["feature", "cluster"] | None = None
-    corpus_ref: str | None = None
-    split: str | None = None
-    thresholds: dict[str, float] | None = None
-    discovered_at: str | None = None
-
-
-class CircuitDefinition(DocumentPart):
+class CircuitDefinition(Description):
     kind: Literal["mistudio.circuit-definition"] = "mistudio.circuit-definition"
     schema_version: Literal["1"] = "1"
-    name: Title
-    narrative: Narrative | None = None
-    model: ModelRef = Field(default_factory=ModelRef)
-    saes: list[SaeRef] = Field(min_length=1, max_length=MAX_SAES)
-    members: list[Member] = Field(min_length=1, max_length=MAX_SAES * MAX_FEATURES)
-    edges: list[CircuitEdge] = Field(default_factory=list, max_length=MAX_EDGES)
-    budget: Budget | None = None
-    faithfulness: Faithfulness | None = None
-    calibration: Calibration | None = None
-    discovery: DiscoveryProvenance | None = None
-    provenance: Provenance = Field(default_factory=Provenance)
+    saes: list[SaeRef] = Field(min_length=1, max_length=MOST_SAES)
+    members: list[DocumentMember] = Field(min_length=1, max_length=MOST_SAES * MAX_FEATURES)
+    edges: list[DocumentEdge] = Field(default_factory=list, max_length=MOST_EDGES)
 
     @model_validator(mode="after")
-    def _keeps_the_rules(self) -> Self:
-        self._check_members()
-        self._check_edges()
-        return self
-
-    def _check_members(self) -> None:
-        layers = [sae.layer for sae in self.saes]
-        for layer, count in Counter(layers).items():
+    def _keeps_its_limits(self) -> Self:
+        for layer, count in Counter(sae.layer for sae in self.saes).items():
             if layer is not None and count > 1:
                 raise ValueError(f"`saes` has {count} entries for layer {layer}, and a layer has one SAE")
-        seen: set[Key] = set()
-        for number, member in enumerate(self.members):
-            sae = self.sae_at(member.layer)
-            if member.key in seen:
-                raise ValueError(f"`members.{number}` repeats {name_of(member.key)}, and a member is listed once")
-            if sae is None and None not in layers:
-                raise ValueError(f"`members.{number}.layer` is {member.layer}, and `saes` has no entry for that layer")
-            if sae and sae.n_features and max(member.unit.features, default=0) >= sae.n_features:
-                raise ValueError(f"`members.{number}` has a feature_idx beyond the SAE's {sae.n_features} features")
-            seen.add(member.key)
-        for layer, features in self.features_by_layer().items():
-            if len(features) > MAX_FEATURES:
+        features = {(member.layer, feature.feature_idx) for member in self.members for feature in member.features}
+        for layer, count in Counter(layer for layer, _ in features).items():
+            if count > MAX_FEATURES:
                 raise ValueError(
-                    f"`members` has {len(features)} features at layer {layer}, and the most is {MAX_FEATURES} "
+                    f"`members` has {count} features at layer {layer}, and the most is {MAX_FEATURES} "
                     "(a cluster counts with its features)"
                 )
+        return self
 
-    def _check_edges(self) -> None:
-        members, seen = {member.key for member in self.members}, set()
-        for number, edge in enumerate(self.edges):
-            if edge.up.layer >= edge.down.layer:
-                raise ValueError(f"`edges.{number}` must ascend: `up.layer` must be below `down.layer`")
-            for end, key in zip(("up", "down"), edge.key, strict=True):
-                if key not in members:
-                    raise ValueError(
-                        f"`edges.{number}.{end}` is {name_of(key)}, and edges must join members: change both together"
-                    )
-            if (identity := (edge.key, edge.type == "attention_mediated")) in seen:
-                raise ValueError(f"`edges.{number}` repeats an earlier edge, and an edge is listed once")
-            seen.add(identity)
 
-    def sae_at(self, layer: int) -> SaeRef | None:
-        return next((sae for sae in self.saes if sae.layer == layer), None)
+def from_definition(definition: CircuitDefinition, known: Sequence[Dictionary]) -> Structure:
+    """`known` has those of its SAEs that are registered here."""
+    bound: dict[int | None, Dictionary] = {sae.site.layer: sae for sae in known}
+    structure = Structure(
+        about=definition.model_dump(exclude={"kind", "schema_version", "saes", "members", "edges"}),
+        saes=[SaeEntry(stated=ref, bound=bound.get(ref.layer)) for ref in definition.saes],
+    )
+    for number, member in enumerate(definition.members):
+        structure.members.append(member.on(structure.dictionary_on(member.layer, f"members.{number}")))
+    structure.check_members()
+    index = MemberIndex(structure)
+    for number, edge in enumerate(definition.edges):
+        ends, foreign = {}, {}
+        for side, end in (("up", edge.up), ("down", edge.down)):
+            ref = NodeRef.model_construct(**end.model_dump(include=end.naming_keys))
+            ends[side] = index.find(ref, f"edges.{number}.{side}")
+            foreign[side] = end.model_dump(exclude={"kind", *end.naming_keys}, exclude_defaults=True)
+        structure.edges.append(Connection(**ends, notes=edge.model_dump(exclude={"up", "down"}), foreign=foreign))
+    structure.check_edges()
+    return structure
 
-    def features_by_layer(self) -> dict[int, list[int]]:
-        layers: dict[int, set[int]] = {}
-        for member in self.members:
-            layers.setdefault(member.layer, set()).update(member.unit.features)
-        return {layer: sorted(layers[layer]) for layer in sorted(layers)}
 
-    def strengths(self) -> list[Json]:
-        return signed_strengths((member.layer, feature) for member in self.members for feature in member.features)
+def to_definition(structure: Structure) -> CircuitDefinition:
+    lead = "The circuit does not fit miStudio's format."
+    if other := next((member.node for member in structure.members if not member.node.is_unit), None):
+        raise Refusal(f"{lead} That holds features and clusters, and not {other.name}. render_circuit can write it up.")
 
-    def document(self) -> Json:
-        return self.model_dump(mode="json")
+    def end(edge: Connection, side: str) -> Json:
+        node = structure.members[getattr(edge, side)].node
+        keys = {key: value for key, value in reference(node).items() if key != "node"}
+        return {**edge.foreign.get(side, {}), **keys, "kind": node.kind}
+
+    document = structure.about.model_dump() | {
+        "saes": [entry.stated for entry in structure.saes],
+        "members": [member.foreign | member_keys(member, member.features) for member in structure.members],
+        "edges": [e.notes.model_dump() | {"up": end(e, "up"), "down": end(e, "down")} for e in structure.edges],
+    }
+    return parse(CircuitDefinition, document, lead=lead)

@@ -8,8 +8,8 @@ from mistudio_mcp import __version__
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.circuits.formats.exporting import as_json
 from mistudio_mcp.circuits.pictures.scene import Scene, effect_of
-from mistudio_mcp.schema import Json, rounded
-from mistudio_mcp.store.events import Array
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.schema import Array, Json, rounded
 from mistudio_mcp.store.records import SaeRecord
 
 TOKENS_AFTER = 4
@@ -36,10 +36,12 @@ def _best_token(events: list[tuple[Array, Array]], n_tokens: int) -> int:
 
 def write_graph(scene: Scene) -> bytes:
     circuit = scene.circuit
+    if not all(member.node.is_unit for member in circuit.members):
+        raise Refusal("A Neuronpedia graph is made of a circuit of features and clusters. Choose another `format`.")
     capture = circuit.require_capture(None)
     windows, lexicon = capture.store.windows, lexicon_of(circuit.workspace, capture.record.model_id)
-    found = capture.events(node.member.unit for node in scene.nodes)
-    events = [found[node.member.unit] for node in scene.nodes]
+    found = capture.events(node.member.node for node in scene.nodes)
+    events = [found[node.member.node] for node in scene.nodes]
     best = _best_token(events, len(windows.token_ids))
     anchors: dict[int, int] = {}
     if across := [(arrow, found) for arrow, found in zip(scene.arrows, scene.crossings, strict=True) if found]:
@@ -52,18 +54,18 @@ def write_graph(scene: Scene) -> bytes:
     for number, (node, (tokens, values)) in enumerate(zip(scene.nodes, events, strict=True)):
         here = np.flatnonzero((tokens >= start) & (tokens < end))
         event = min(here, key=lambda n: abs(tokens[n] - anchors.get(number, best)), default=None)
-        position, unit = int((best if event is None else tokens[event]) - start), node.member.unit
-        layer = _place(circuit.saes[unit.layer])[1]
-        name = f"{layer}_cluster{number}" if unit.cluster_id else f"{layer}_{unit.features[0]}"
+        position, unit = int((best if event is None else tokens[event]) - start), node.member.node
+        layer = _place(circuit.saes[unit.sae])[1]
+        name = f"{layer}_cluster{number}" if unit.cluster_id else f"{layer}_{unit.index}"
         nodes.append(
             {
                 "node_id": f"{name}_{position}",
                 "jsNodeId": f"{name}-0",
-                "feature": None if unit.cluster_id else cantor_pair(layer, unit.features[0]),
+                "feature": None if unit.cluster_id else cantor_pair(layer, unit.index),
                 "layer": str(layer),
                 "ctx_idx": position,
                 "feature_type": FEATURE_TYPE,
-                "clerp": unit.label or node.name,
+                "clerp": node.member.label or node.name,
                 "activation": 0.0 if event is None else rounded(values[event]),
             }
         )
@@ -80,16 +82,14 @@ def write_graph(scene: Scene) -> bytes:
     places = {(model, source_set) for model, _, source_set in map(_place, circuit.saes.values())}
     model, source_set = places.pop() if len(places) == 1 else (None, None)
     description = (
-        f"{circuit.definition.name}. {', '.join([scene.verdict, *circuit.rung_manifest_ids])}. "
+        f"{circuit.about.name}. {', '.join([scene.verdict, *circuit.rung_manifest_ids])}. "
         "Nodes are SAE features. "
         "A weight is an effect size over many prompts, or 0 for an untested edge. It is not an attribution on "
         "this prompt, which is only the circuit's best example."
     )
     metadata = {
-        "slug": f"{re.sub(r'[^a-z0-9]+', '-', circuit.definition.name.lower())[:40]}-{circuit.record.id[-6:]}".strip(
-            "-"
-        ),
-        "scan": model or (circuit.definition.model.hf_id or "unknown").rpartition("/")[2],
+        "slug": f"{re.sub(r'[^a-z0-9]+', '-', circuit.about.name.lower())[:40]}-{circuit.record.id[-6:]}".strip("-"),
+        "scan": model or (circuit.about.model.hf_id or "unknown").rpartition("/")[2],
         "prompt": lexicon.decode(prompt),
         "prompt_tokens": [lexicon.vocabulary[token] for token in prompt],
         "feature_details": {"neuronpedia_source_set": source_set} if source_set else {},

@@ -7,7 +7,7 @@ import numpy as np
 
 from mistudio_mcp.capture.links import load_links, marked
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.discovery.pairs import Edge
+from mistudio_mcp.graph.claims import Edge
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Crossing:
 
 
 def strongest_crossings(capture: CaptureView | None, edges: Sequence[Edge]) -> list[Crossing | None]:
-    across = [edge for edge in edges if edge.positions == "attention"]
+    across = [edge for edge in edges if edge.positions == "attention" and edge.joins_units]
     if not across or capture is None or not capture.record.attention:
         return [None] * len(edges)
     windows = capture.store.windows

@@ -1,4 +1,4 @@
-"""Placing a layered graph: one column a layer, in pixels.
+"""Placing a layered graph: one column a site, in pixels.
 
 An edge that skips a column passes through a lane of its own source there, and so never behind a node.
 Each column is then ordered by the mean height of its neighbours, in a few sweeps (Sugiyama's heuristic).

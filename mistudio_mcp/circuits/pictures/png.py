@@ -98,21 +98,21 @@ class _Drawing:
 
     def _draw_graph(self) -> None:
         scene, layout = self._scene, self._scene.layout
-        for layer, x in layout.columns.items():
-            self._text(x + NODE_WIDTH / 2, -12, f"layer {layer}", 12, ha="center", weight="bold")
+        for column, x in layout.columns.items():
+            self._text(x + NODE_WIDTH / 2, -12, scene.headings[column], 12, ha="center", weight="bold")
         for arrow, points in zip(scene.arrows, layout.curves, strict=True):
             x, y = points[-1]
             shortened: list[Point] = [*points[:-1], (x - 8, y)]
             self._line(Path(shortened, [Path.MOVETO, *[Path.CURVE4] * (len(points) - 1)]), arrow.style, arrow.width)
             head = [(x, y), (x - 10, y - 3 - arrow.width / 2), (x - 10, y + 3 + arrow.width / 2)]
             self._axes.add_patch(Polygon(head, color=arrow.style.colour, lw=0))
-            if arrow.via:
+            if tag := arrow.link.edge.port or arrow.via:
                 start = points[0]
                 box = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": arrow.style.colour, "lw": 0.8}
                 x, y = (start[0] + points[3][0]) / 2, (start[1] + points[3][1]) / 2
-                self._text(x, y, arrow.via.partition(" ")[0], 9, ha="center", bbox=box)
+                self._text(x, y, tag.partition(" ")[0], 9, ha="center", bbox=box)
         for node, (x, y) in zip(scene.nodes, layout.corners, strict=True):
-            fill = "#fdf3df" if node.member.member_kind == "cluster_ref" else "#f2f5f9"
+            fill = "#fdf3df" if node.member.node.cluster_id else "#f2f5f9"
             frame = FancyBboxPatch(
                 (x, y), NODE_WIDTH, NODE_HEIGHT, "round,pad=0,rounding_size=6", fc=fill, ec="#9aa5b1"
             )

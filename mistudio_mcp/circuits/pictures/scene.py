@@ -8,12 +8,13 @@ from rich.cells import chop_cells
 
 from mistudio_mcp.capture.view import SHOWN_TOKENS, interleaved
 from mistudio_mcp.circuits.circuit import Circuit, Link
-from mistudio_mcp.circuits.formats.mistudio import Member, name_of
 from mistudio_mcp.circuits.pictures.crossings import Crossing, strongest_crossings
 from mistudio_mcp.circuits.pictures.layout import arrange
+from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.circuits.views import top_tokens
 from mistudio_mcp.features.examples import Excerpt, top_examples
 from mistudio_mcp.graph.evidence import CLAIMED, NOT_VALIDATED, Rung, disclosure, language_warning
+from mistudio_mcp.graph.nodes import Node
 
 LINE_CELLS = 27
 EXAMPLES = 6
@@ -52,25 +53,24 @@ def figure(value: float | None, style: str = ".3g") -> str:
 
 
 @dataclass(frozen=True)
-class Node:
+class Box:
     member: Member
     tokens: list[str]
 
     @property
     def title(self) -> str:
-        if self.member.member_kind == "cluster_ref":
-            return f"{self.member.layer}: cluster of {len(self.member.features)}"
-        return name_of(self.member.key)
+        node = self.member.node
+        return f"{node.layer}: cluster of {len(node.indices)}" if node.cluster_id else self.member.title
 
     @property
     def name(self) -> str:
-        return visible(self.member.unit.label or "") or quoted(self.tokens)
+        return visible(self.member.label or "") or quoted(self.tokens)
 
     @property
     def lines(self) -> list[str]:
         """The name as it fits in a box."""
         lines = chop_cells(self.name, LINE_CELLS)
-        if len(lines) > 1 and (cut := lines[0].rfind(" \u201c" if not self.member.unit.label else " ")) > 0:
+        if len(lines) > 1 and (cut := lines[0].rfind(" \u201c" if not self.member.label else " ")) > 0:
             lines = [self.name[:cut], *chop_cells(self.name[cut + 1 :], LINE_CELLS)]
         return lines if len(lines) <= 2 else [lines[0], f"{lines[1][:-1]}\u2026"]
 
@@ -96,13 +96,15 @@ class Arrow:
         """For an edge across positions, its heads."""
         if self.link.type != "attention_mediated":
             return None
-        return " ".join(f"{layer}.{number}" for layer, number in self.link.measured().heads) or "attention"
+        heads = self.link.measured().heads_between(self.link.edge.up, self.link.edge.down)
+        return " ".join(f"{layer}.{number}" for layer, number in heads) or "attention"
 
     @property
     def facts(self) -> Facts:
         link, stated = self.link, self.link.stated
         cited = f", {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
         facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}"), ("Type", link.type)]
+        facts += [("Into", link.edge.port)] if link.edge.port else []
         if self.via:
             distance = (stated.type_signals or {}).get("typical_distance")
             facts.append(
@@ -140,6 +142,12 @@ class Arrow:
         return facts
 
 
+def _heading(node: Node) -> str:
+    return (
+        node.kind if node.kind in ("embed", "output") else f"{'layer' if node.dictionary else node.kind} {node.layer}"
+    )
+
+
 def effect_of(link: Link) -> float | None:
     return link.validation.details["effect_size"] if link.validation else None
 
@@ -147,21 +155,22 @@ def effect_of(link: Link) -> float | None:
 class Scene:
     def __init__(self, circuit: Circuit) -> None:
         self.circuit = circuit
-        self.name = visible(circuit.definition.name)
-        self.nodes = [Node(member, self._tokens(member)) for member in circuit.members]
-        index = {member.key: number for number, member in enumerate(circuit.members)}
+        self.name = visible(circuit.about.name)
+        self.nodes = [Box(member, self._tokens(member)) for member in circuit.members]
         self.largest_effect = max((abs(effect_of(link) or 0) for link in circuit.links), default=0)
         self.arrows = [
-            Arrow(link, index[link.stated.up.key], index[link.stated.down.key], self._width(link))
-            for link in circuit.links
+            Arrow(link, link.connection.up, link.connection.down, self._width(link)) for link in circuit.links
         ]
         # The best evidence is drawn last, on top.
         self.arrows.sort(key=lambda arrow: (-STYLES.index(arrow.style), arrow.width))
         self.styles = [style for style in STYLES if any(arrow.style == style for arrow in self.arrows)]
-        self.layout = arrange([member.layer for member in circuit.members], [(a.up, a.down) for a in self.arrows])
+        sites = sorted({member.node.site for member in circuit.members}, key=lambda site: site.order)
+        columns = [sites.index(member.node.site) for member in circuit.members]
+        self.layout = arrange(columns, [(arrow.up, arrow.down) for arrow in self.arrows])
+        self.headings = {column: _heading(m.node) for column, m in zip(columns, circuit.members, strict=True)}
 
     def _tokens(self, member: Member) -> list[str]:
-        lists = [top_tokens(self.circuit, member.layer, feature) for feature in member.features]
+        lists = [top_tokens(self.circuit, member, feature) for feature in member.features]
         return interleaved(lists, SHOWN_TOKENS)
 
     def _width(self, link: Link) -> float:
@@ -185,10 +194,10 @@ class Scene:
     @cached_property
     def examples(self) -> list[list[Excerpt]]:
         """Per node. Empty without a capture."""
-        capture, units = self.circuit.capture, [node.member.unit for node in self.nodes]
-        if capture is None:
-            return [[] for _ in units]
-        return top_examples(capture, units, EXAMPLES)
+        capture, nodes = self.circuit.capture, [member.node for member in self.circuit.members]
+        units = [node for node in nodes if node.is_unit]
+        found = dict(zip(units, top_examples(capture, units, EXAMPLES), strict=True)) if capture else {}
+        return [found.get(node, []) for node in nodes]
 
     @cached_property
     def crossings(self) -> list[Crossing | None]:
@@ -197,18 +206,18 @@ class Scene:
 
     @property
     def facts(self) -> Facts:
-        circuit, definition = self.circuit, self.circuit.definition
-        model = definition.model
+        circuit, about = self.circuit, self.circuit.about
+        model = about.model
         facts = [
             ("Evidence", ", ".join([self.verdict, *circuit.rung_manifest_ids])),
             ("Size", f"{len(self.nodes)} members, {len(self.arrows)} edges"),
             ("Model", " ".join(filter(None, [model.hf_id, model.revision or model.fingerprint])) or "not named"),
             *(
                 (f"SAE, layer {s.layer}", " ".join(filter(None, [s.source_hint, s.fingerprint])) or "not named")
-                for s in definition.saes
+                for s in (entry.stated for entry in circuit.structure.saes)
             ),
         ]
-        if source := definition.discovery:
+        if source := about.discovery:
             thresholds = [f"{name} {value:g}" for name, value in (source.thresholds or {}).items()]
             facts.append(
                 ("Discovery", "; ".join(filter(None, [source.mode, source.split, *thresholds, source.corpus_ref])))
@@ -227,7 +236,7 @@ class Scene:
             facts.append(
                 ("Attempts", f"{tally['passes']} of {tally['attempts']} on these features passed; failed: {failed}")
             )
-        if claim := definition.faithfulness:
+        if claim := about.faithfulness:
             facts.append(
                 (
                     "Faithfulness",
@@ -236,7 +245,7 @@ class Scene:
             )
         if verdict := circuit.genetics:
             facts.append(("Genetics", f"On {verdict['behavior']}: {verdict['language']} {verdict['manifest_id']}"))
-        if band := definition.calibration:
+        if band := about.calibration:
             facts.append(
                 (
                     "Calibration",
@@ -244,9 +253,11 @@ class Scene:
                     f"onset {band.onset:g}, sweet spot {band.sweet_spot:g}, cliff {band.cliff:g}",
                 )
             )
-        if warning := language_warning(f"{definition.name} {definition.narrative or ''}", circuit.rung):
+        if warning := language_warning(f"{about.name} {about.narrative or ''}", circuit.rung):
             facts.append(("Wording", warning))
-        return [*facts, ("Limit", disclosure(link.edge.positions for link in circuit.links))]
+        if all(member.node.is_unit for member in circuit.members):
+            facts.append(("Limit", disclosure(link.edge.positions for link in circuit.links)))
+        return facts
 
 
 def _ratio(name: str, value: float | None, interval: list[float] | None) -> str:

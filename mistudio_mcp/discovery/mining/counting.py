@@ -15,14 +15,14 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
 from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.capture.matrix import Firings
+from mistudio_mcp.schema import Array
 
 BLOCK_UNITS = 64
 
-Array = NDArray[Any]
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,20 +66,6 @@ class Text:
     @cached_property
     def window_of(self) -> Array:
         return np.repeat(np.arange(len(self.document), dtype=np.int32), np.diff(self.starts))
-
-
-class Firings:
-    """Which units of a layer fire on which tokens of a Text."""
-
-    def __init__(self, by_token: sparse.csr_array) -> None:
-        self.by_token = by_token
-        by_unit = by_token.T.tocsr()
-        self._starts, self._tokens = by_unit.indptr, by_unit.indices
-        self.counts: Array = np.diff(self._starts).astype(np.int64)
-
-    def tokens(self, unit: int) -> Array:
-        tokens: Array = self._tokens[self._starts[unit] : self._starts[unit + 1]]
-        return tokens
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ passes a unit that merely attracts, or pays, attention.
 import numpy as np
 from scipy import sparse
 
-from mistudio_mcp.discovery.mining.counting import BLOCK_UNITS, Array, Firings, Pairs, in_blocks, kernel
+from mistudio_mcp.capture.matrix import Firings
+from mistudio_mcp.discovery.mining.counting import BLOCK_UNITS, Pairs, in_blocks, kernel
+from mistudio_mcp.graph.claims import NAMED_HEADS, NAMED_SHARE
+from mistudio_mcp.schema import Array
 
-NAMED_HEADS = 3
-NAMED_SHARE = 0.5
-"""Of the co-firings that the leading head carries."""
 LONGEST_DISTANCE = 255
 
 

@@ -10,15 +10,13 @@ sum_t R_u(t) R_d(t) / L, with R the circular autocorrelation. Both add over wind
 4. `shifted_counts` really shifts, to audit the other three.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 from scipy import sparse, special
 
+from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.discovery.mining.counting import (
-    Array,
-    Firings,
     Pairs,
     Text,
     counts_by_group,
@@ -27,13 +25,14 @@ from mistudio_mcp.discovery.mining.counting import (
     on_all_cores,
     weighted_products,
 )
+from mistudio_mcp.schema import Array, Progress
 
 SMALLEST_P = 1e-300
 CHUNK_TOKENS = 32_768
 
 
 def shift_moments(
-    text: Text, up: Firings, down: Firings, pairs: Pairs, progress: Callable[[float], None] = lambda _: None
+    text: Text, up: Firings, down: Firings, pairs: Pairs, progress: Progress = lambda _: None
 ) -> tuple[Array, Array]:
     """The mean and variance of each pair's co-firing count under the null."""
     mean, variance = np.zeros((2, len(pairs)))

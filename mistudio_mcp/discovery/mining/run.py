@@ -1,7 +1,7 @@
 """Running discovery on a capture, and writing its report."""
 
 from mistudio_mcp.capture.links import LINK_WEIGHT
-from mistudio_mcp.capture.listing import why_stale
+from mistudio_mcp.capture.view import why_stale
 from mistudio_mcp.discovery.mining.partitions import load_partition, mediation_columns
 from mistudio_mcp.discovery.mining.persistence import skip_shares
 from mistudio_mcp.discovery.mining.significance import Findings, MiningOptions, Partition, Table, mine, replicate
@@ -62,17 +62,16 @@ def mine_capture(job: Job, scope: Scope, arguments: RunDiscovery) -> DiscoveryRe
         report=report.model_dump(mode="json"),
     )
     require_disk_space(job.scratch, sum(column.nbytes for column in table.values()), "Raise s_min")
-    write_pairs(job.staging(record.id), table)
+    write_pairs(job.staging(record.id), capture, table)
     return record
 
 
 def _uncovered(scope: Scope, partition: Partition, survivors: Table, s_min: int) -> list[UncoveredSeed]:
     uncovered = []
     for seed in scope.seeds:
-        number = scope.numbering.number(seed)
-        ends = ((survivors[f"{end}_layer"] == seed.layer) & (survivors[end] == number) for end in ("up", "down"))
-        if not any(end.any() for end in ends):
-            count = partition.layers[seed.layer].counts[number]
+        if not any(scope.numbering.rows_with(survivors, end, seed).any() for end in ("up", "down")):
+            sae_number, number = scope.numbering.number(seed)
+            count = partition.saes[sae_number].counts[number]
             reason = f"fires {count} times, under s_min" if count < s_min else "no partner survived"
             uncovered.append(UncoveredSeed(**scope.capture.describe(seed).model_dump(), reason=reason))
     return uncovered
@@ -120,11 +119,12 @@ def _report(
             units=[
                 {
                     "layer": at.layer,
+                    "sae_id": at.sae_id,
                     "features": at.n_features,
-                    "clusters": len(scope.numbering.clusters.get(at.layer, [])),
-                    "eligible": findings.eligible_units[at.layer],
+                    "clusters": len(scope.numbering.clusters.get(at.sae_id, [])),
+                    "eligible": findings.eligible_units[number],
                 }
-                for at in capture.record.layers
+                for number, at in enumerate(capture.record.layers)
             ],
             duplicate_windows_ignored=capture.record.n_duplicate_windows,
             attention=(capture.record.attention or {}) | {"link_weight": LINK_WEIGHT}

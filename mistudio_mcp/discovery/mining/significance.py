@@ -11,17 +11,16 @@ Across positions a pair has two views and two nulls (see mediation.py). It gets 
 and PMI from the first view.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 
 import numpy as np
 
 from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.discovery.mining import mediation
 from mistudio_mcp.discovery.mining.counting import (
-    Array,
-    Firings,
     Pairs,
     Text,
     count_pairs,
@@ -29,6 +28,7 @@ from mistudio_mcp.discovery.mining.counting import (
     supported_pairs,
 )
 from mistudio_mcp.discovery.mining.null import approximate_p, exact_p, shift_moments, shifted_counts
+from mistudio_mcp.schema import Array, Progress
 
 MIN_DOCUMENTS = 5
 MIN_HELDOUT_DOCUMENTS = 2
@@ -38,22 +38,23 @@ AUDITED_PAIRS = 200
 
 Table = dict[str, Array]
 """Columns with one row a pair."""
-Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
 class Partition:
     text: Text
-    layers: Mapping[int, Firings]
+    saes: Mapping[int, Firings]
+    """By number, in the order of their sites."""
     links: Callable[[int, int], tuple[Array, Array]] | None = None
-    """For mining across positions: the keys and the queries that the heads between two layers link."""
+    """For mining across positions: the keys and the queries that the heads between two SAEs link."""
+    on_one_site: Collection[tuple[int, int]] = ()
 
-    def view(self, up_layer: int, down_layer: int, at_keys: bool = False) -> tuple[Firings, Firings]:
+    def view(self, up_sae: int, down_sae: int, at_keys: bool = False) -> tuple[Firings, Firings]:
         checkpoint()
-        up, down = self.layers[up_layer], self.layers[down_layer]
+        up, down = self.saes[up_sae], self.saes[down_sae]
         if self.links is None:
             return up, down
-        keys, queries = self.links(up_layer, down_layer)
+        keys, queries = self.links(up_sae, down_sae)
         return (
             (up, mediation.at_keys(down, keys, queries)) if at_keys else (mediation.at_queries(up, keys, queries), down)
         )
@@ -66,7 +67,7 @@ class MiningOptions:
     max_candidates: int = 2000
     null_shuffles: int = 100
     seeds: Mapping[int, Array] | None = None
-    """Per layer, a mask of units. With seeds, only pairs that include one are tested."""
+    """Per SAE, a mask of units. With seeds, only pairs that include one are tested."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,10 @@ class Findings:
 
 
 def mine(discovery: Partition, options: MiningOptions, progress: Progress = lambda _: None) -> Findings:
-    layer_pairs = list(combinations(sorted(discovery.layers), 2))
+    sae_pairs = [saes for saes in combinations(discovery.saes, 2) if saes not in discovery.on_one_site]
     parts, samples, n_eligible, n_supported, rng = [], [], 0, 0, np.random.default_rng(0)
-    for number, layers in enumerate(layer_pairs):
-        part, eligible = _test_layers(discovery, layers, options, _within(progress, number, len(layer_pairs)))
+    for number, saes in enumerate(sae_pairs):
+        part, eligible = _test_between(discovery, saes, options, _within(progress, number, len(sae_pairs)))
         n_eligible, n_supported = n_eligible + eligible, n_supported + (n := len(part["up"]))
         samples.append(_rows(part, rng.choice(n, min(n, AUDITED_PAIRS), replace=False)))
         _keep(part, np.flatnonzero(part["p_value"] <= options.fdr_q))  # No correction lowers a p-value.
@@ -124,11 +125,11 @@ def mine(discovery: Partition, options: MiningOptions, progress: Progress = lamb
 
     _keep(table, survivors)
     table["token_adjusted_pmi"] = np.empty(len(survivors), np.float32)
-    for rows, up, down, pairs in _by_layers(discovery, table):
+    for rows, up, down, pairs in _by_saes(discovery, table):
         expected = expected_from_token_identity(discovery.text, up, down, pairs)
         table["token_adjusted_pmi"][rows] = np.log(table["support"][rows] / expected)
         progress(0.95)
-    eligible_units = {n: int((side.counts >= options.s_min).sum()) for n, side in discovery.layers.items()}
+    eligible_units = {n: int((side.counts >= options.s_min).sum()) for n, side in discovery.saes.items()}
     return Findings(table, n_eligible, n_supported, max(0, n_approximate - len(survivors)), audit, eligible_units)
 
 
@@ -136,7 +137,7 @@ def replicate(heldout: Partition, survivors: Table, progress: Progress = lambda 
     """Columns that say how each survivor fares on the held-out partition."""
     n = len(survivors["up"])
     support, documents, p = np.zeros(n, np.int32), np.zeros(n, np.int32), np.ones(n)
-    for rows, up, down, pairs in _by_layers(heldout, survivors) if heldout.text.n_tokens else ():
+    for rows, up, down, pairs in _by_saes(heldout, survivors) if heldout.text.n_tokens else ():
         support[rows], documents[rows] = count_pairs(heldout.text, up, down, pairs)
         p[rows] = approximate_p(support[rows], *shift_moments(heldout.text, up, down, pairs))
         progress(float((support > 0).mean()))
@@ -162,14 +163,14 @@ def _within(progress: Progress, number: int, total: int) -> Progress:
     return lambda fraction: progress(0.85 * (number + fraction) / total)
 
 
-def _test_layers(
-    discovery: Partition, layers: tuple[int, int], options: MiningOptions, progress: Progress
+def _test_between(
+    discovery: Partition, saes: tuple[int, int], options: MiningOptions, progress: Progress
 ) -> tuple[Table, int]:
-    """The supported pairs between two layers, and the number of eligible ones."""
-    text, (up, down) = discovery.text, discovery.view(*layers)
-    up_eligible, down_eligible = (discovery.layers[layer].counts >= options.s_min for layer in layers)
+    """The supported pairs between two SAEs, and the number of eligible ones."""
+    text, (up, down) = discovery.text, discovery.view(*saes)
+    up_eligible, down_eligible = (discovery.saes[n].counts >= options.s_min for n in saes)
     up_eligible &= bool(up.counts.any())  # Without links between two layers, nothing is tested.
-    up_seed, down_seed = (options.seeds[n] for n in layers) if options.seeds else (up_eligible, down_eligible)
+    up_seed, down_seed = (options.seeds[n] for n in saes) if options.seeds else (up_eligible, down_eligible)
     n_eligible = int(up_eligible.sum()) * int(down_eligible.sum())
     n_eligible -= int((up_eligible & ~up_seed).sum()) * int((down_eligible & ~down_seed).sum())
 
@@ -179,9 +180,9 @@ def _test_layers(
     pairs, support, documents = supported_pairs(text, up, down, options.s_min, MIN_DOCUMENTS, partners_of)
     mean, variance = shift_moments(text, up, down, pairs, progress)
     table = {
-        "up_layer": np.full(len(pairs), layers[0], np.int16),
+        "up_sae": np.full(len(pairs), saes[0], np.int16),
         "up": pairs.up,
-        "down_layer": np.full(len(pairs), layers[1], np.int16),
+        "down_sae": np.full(len(pairs), saes[1], np.int16),
         "down": pairs.down,
         "support": support,
         "documents": documents,
@@ -208,27 +209,27 @@ def _rows(table: Table, chosen: Array) -> Table:
     return {name: column[chosen] for name, column in table.items()}
 
 
-def pairs_by_layers(layers: Iterable[int], table: Table) -> Iterator[tuple[Array, tuple[int, int], Pairs]]:
-    for up_layer, down_layer in combinations(sorted(layers), 2):
-        rows = np.flatnonzero((table["up_layer"] == up_layer) & (table["down_layer"] == down_layer))
+def pairs_by_saes(saes: Iterable[int], table: Table) -> Iterator[tuple[Array, tuple[int, int], Pairs]]:
+    for up_sae, down_sae in combinations(saes, 2):
+        rows = np.flatnonzero((table["up_sae"] == up_sae) & (table["down_sae"] == down_sae))
         rows = rows[np.argsort(table["up"][rows], kind="stable")]
         if len(rows):
-            yield rows, (up_layer, down_layer), Pairs(table["up"][rows], table["down"][rows])
+            yield rows, (up_sae, down_sae), Pairs(table["up"][rows], table["down"][rows])
 
 
-def _by_layers(
+def _by_saes(
     partition: Partition, table: Table, at_keys: bool = False
 ) -> Iterator[tuple[Array, Firings, Firings, Pairs]]:
-    for rows, layers, pairs in pairs_by_layers(partition.layers, table):
-        yield rows, *partition.view(*layers, at_keys), pairs
+    for rows, saes, pairs in pairs_by_saes(partition.saes, table):
+        yield rows, *partition.view(*saes, at_keys), pairs
 
 
 def _take_larger_p(
     p_values: Array, chosen: Array, partition: Partition, table: Table, check_in: Callable[[], None], exact: bool
 ) -> None:
     """Applies the second null of mining across positions to the chosen rows."""
-    ends = {name: table[name][chosen] for name in ("up_layer", "up", "down_layer", "down")}
-    for rows, up, down, pairs in _by_layers(partition, ends, at_keys=True) if partition.links else ():
+    ends = {name: table[name][chosen] for name in ("up_sae", "up", "down_sae", "down")}
+    for rows, up, down, pairs in _by_saes(partition, ends, at_keys=True) if partition.links else ():
         text, count = partition.text, count_pairs(partition.text, up, down, pairs)[0]
         if exact:
             second = exact_p(text, up, down, pairs, count)
@@ -240,7 +241,7 @@ def _take_larger_p(
 
 def _exact(partition: Partition, table: Table, count: str, check_in: Callable[[], None]) -> Array:
     p_values = np.ones(len(table["up"]))
-    for rows, up, down, pairs in _by_layers(partition, table):
+    for rows, up, down, pairs in _by_saes(partition, table):
         for part in np.array_split(np.arange(len(rows)), 1 + len(rows) // 256):
             p_values[rows[part]] = exact_p(partition.text, up, down, pairs[part], table[count][rows[part]])
             check_in()
@@ -254,7 +255,7 @@ def _audit(discovery: Partition, table: Table, shuffles: int) -> Audit | None:
     rng = np.random.default_rng(0)
     sample = _rows(table, rng.choice(n, min(n, AUDITED_PAIRS), replace=False))
     counts = np.empty((len(sample["up"]), shuffles), np.int64)
-    for rows, up, down, pairs in _by_layers(discovery, sample):
+    for rows, up, down, pairs in _by_saes(discovery, sample):
         for row, u, d in zip(rows, pairs.up, pairs.down, strict=True):
             counts[row] = shifted_counts(discovery.text, up.tokens(u), down.tokens(d), shuffles, rng)
     mean, variance = sample["null_mean"], sample["null_variance"]

@@ -4,8 +4,8 @@ from mistudio_mcp.assets import inventory
 from mistudio_mcp.assets.corpora.schemas import RegisterDataset, RegisteredDataset
 from mistudio_mcp.assets.dictionaries.schemas import RegisteredSae, RegisterSae, TrainedSaes, TrainSae
 from mistudio_mcp.assets.models.schemas import RegisteredModel, RegisterModel
-from mistudio_mcp.assets.schemas import Assets, DeleteAsset, Deleted, ListAssets
-from mistudio_mcp.server.tool import CORE, READS, Call, Tool, hints, in_thread
+from mistudio_mcp.assets.schemas import Assets, ListAssets
+from mistudio_mcp.server.tool import CORE, READS, Call, Tool, hints, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 
 
@@ -46,7 +46,7 @@ TOOLS = [
         "register_dataset",
         "Register a corpus",
         "Register text to capture or train on: a file, a folder, a hub dataset, or `texts` given inline. "
-        "Files must lie in a folder that the server may read. Check the preview. A job.",
+        "Check the preview. A job.",
         RegisterDataset,
         RegisteredDataset,
         CORE,
@@ -63,14 +63,12 @@ TOOLS = [
         READS,
         CORE,
     ),
-    Tool(
+    quick_tool(
         "delete_asset",
         "Delete an asset",
         "Delete a registered asset, a capture or a discovery run. Refused while something "
         "needs it. Source files, manifests and the evidence on edges stay.",
-        DeleteAsset,
-        Deleted,
-        in_thread(inventory.delete_asset),
+        inventory.delete_asset,
         hints(destructive=True),
         CORE,
     ),

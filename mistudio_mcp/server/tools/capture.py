@@ -1,6 +1,5 @@
 from mistudio_mcp.capture import listing, schemas
-from mistudio_mcp.schema import Paging
-from mistudio_mcp.server.tool import CIRCUITS, READS, Tool, in_thread
+from mistudio_mcp.server.tool import CIRCUITS, READS, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 
 TOOLS = [
@@ -14,13 +13,11 @@ TOOLS = [
         schemas.CaptureResult,
         CIRCUITS,
     ),
-    Tool(
+    quick_tool(
         "list_circuit_captures",
         "List captures",
         "List the captures with their status, split and size. A stale one was made with an SAE that has changed since.",
-        Paging,
-        schemas.Captures,
-        in_thread(listing.list_captures),
+        listing.list_captures,
         READS,
         CIRCUITS,
     ),

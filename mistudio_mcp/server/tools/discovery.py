@@ -1,5 +1,5 @@
 from mistudio_mcp.discovery import results, schemas
-from mistudio_mcp.server.tool import CIRCUITS, READS, Tool, in_thread
+from mistudio_mcp.server.tool import CIRCUITS, READS, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 
 TOOLS = [
@@ -14,14 +14,12 @@ TOOLS = [
         schemas.DiscoveryResult,
         CIRCUITS,
     ),
-    Tool(
+    quick_tool(
         "get_discovery_results",
         "Read a discovery run",
         "Read a run's report and page through its candidates (lag 0 unless attention_mediated), with their evidence. "
         "Describe a candidate only in its rung_language. Without a run_id, list the runs.",
-        schemas.GetDiscoveryResults,
-        schemas.DiscoveryResults,
-        in_thread(results.get_results),
+        results.get_results,
         READS,
         CIRCUITS,
     ),

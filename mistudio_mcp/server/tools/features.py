@@ -3,26 +3,23 @@ from anyio.to_thread import run_sync
 from mistudio_mcp import registry
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features import clusters, lookup, schemas, search
-from mistudio_mcp.features.schemas import SaveCluster, SavedCluster, UpdateLabel
-from mistudio_mcp.server.tool import ADDS, CORE, READS, Call, Tool, hints, in_thread
+from mistudio_mcp.server.tool import ADDS, CORE, READS, Call, Tool, hints, quick_tool
 from mistudio_mcp.server.waiting import wait_for
 
 PASSAGE_SECONDS = 40
 
 
 async def search_features(call: Call, arguments: schemas.SearchFeatures) -> schemas.FoundFeatures:
-    workspace = call.executor.workspace
     if not arguments.text:
-        return await run_sync(search.search, workspace, arguments)
-    request = schemas.ReadPassage(**arguments.model_dump(include=set(schemas.ReadPassage.model_fields)))
-    task = await run_sync(registry.submit, call.executor, "search_features", request)
+        return await run_sync(search.search, call.executor.workspace, arguments)
+    task = await run_sync(registry.submit, call.executor, "search_features", arguments)
     task = await wait_for(call, task, PASSAGE_SECONDS)
     if task.result is None:
         raise Refusal(
             task.error
             or f"The passage is {task.status} as {task.id}. {task.message} Repeat this call for its features."
         )
-    return await run_sync(search.on_passage, workspace, arguments, schemas.PassageFeatures.model_validate(task.result))
+    return schemas.FoundFeatures.model_validate(task.result)
 
 
 TOOLS = [
@@ -37,35 +34,29 @@ TOOLS = [
         READS,
         CORE,
     ),
-    Tool(
+    quick_tool(
         "get_feature",
         "Read a feature",
         "One feature's frequency, top tokens, promoted tokens and strongest examples in context. Its "
         "impact_estimate is a heuristic that runs no model.",
-        schemas.GetFeature,
-        schemas.Feature,
-        in_thread(lookup.get_feature),
+        lookup.get_feature,
         READS,
         CORE,
     ),
-    Tool(
+    quick_tool(
         "update_feature_label",
         "Label a feature",
         "Name a feature, replacing any earlier label. The label then shows wherever the feature does.",
-        UpdateLabel,
-        schemas.LabelledFeature,
-        in_thread(lookup.update_label),
+        lookup.update_label,
         hints(destructive=True),
         CORE,
     ),
-    Tool(
+    quick_tool(
         "save_cluster_profile",
         "Save a cluster",
         "Group up to 20 features of one SAE that mean the same thing. The cluster can then be mined, validated "
         "and put in a circuit as one unit.",
-        SaveCluster,
-        SavedCluster,
-        in_thread(clusters.save_cluster),
+        clusters.save_cluster,
         ADDS,
         CORE,
     ),

@@ -3,7 +3,7 @@ from pydantic import Field
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Arguments, Result
 from mistudio_mcp.server.howto import pages
-from mistudio_mcp.server.tool import CORE, READS, Tool, in_thread
+from mistudio_mcp.server.tool import CORE, READS, quick_tool
 from mistudio_mcp.store.workspace import Workspace
 
 
@@ -28,14 +28,12 @@ def how_to(_: Workspace, arguments: HowTo) -> HowToPage:
 
 
 TOOLS = [
-    Tool(
+    quick_tool(
         "mistudio_howto",
         "How to use this server",
         "Start here. The workflow from text to validated edges, how to read each result, what may be "
         "claimed, and what to do when something fails.",
-        HowTo,
-        HowToPage,
-        in_thread(how_to),
+        how_to,
         READS,
         CORE,
     )

@@ -1,4 +1,4 @@
-from mistudio_mcp.server.tool import CIRCUITS, READS, Tool, hints, in_thread
+from mistudio_mcp.server.tool import CIRCUITS, READS, hints, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 from mistudio_mcp.steering import samples, schemas
 from mistudio_mcp.validation.schemas import Reproduction
@@ -13,13 +13,11 @@ TOOLS = [
         schemas.Recorded,
         CIRCUITS,
     ),
-    Tool(
+    quick_tool(
         "get_steering_samples",
         "Read steered transcripts",
         "Read recorded transcripts, by circuit or by manifest.",
-        schemas.GetSamples,
-        schemas.Samples,
-        in_thread(samples.get_samples),
+        samples.get_samples,
         READS,
         CIRCUITS,
     ),

@@ -3,7 +3,7 @@ from pydantic import BaseModel, ConfigDict, RootModel
 
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Arguments, Id, Json, Page, Paging
-from mistudio_mcp.server.tool import CORE, READS, Call, Tool, hints, in_thread
+from mistudio_mcp.server.tool import CORE, READS, Call, Tool, hints, quick_tool
 from mistudio_mcp.server.waiting import TaskView, Waiting, view, wait_for
 from mistudio_mcp.store.workspace import Workspace
 
@@ -38,7 +38,7 @@ async def get_task_status(call: Call, arguments: GetTaskStatus) -> BaseModel:
     return RecentTasks(tasks=shown, **page)
 
 
-def cancel_task(workspace: Workspace, arguments: CancelTask) -> BaseModel:
+def cancel_task(workspace: Workspace, arguments: CancelTask) -> TaskView[Json]:
     return view(Tasks(workspace).cancel(arguments.task_id))
 
 
@@ -54,14 +54,12 @@ TOOLS = [
         READS,
         CORE,
     ),
-    Tool(
+    quick_tool(
         "cancel_task",
         "Cancel a job",
         "Stop a queued or running job and discard its unfinished work. A cancelled capture keeps its "
         "finished shards and resumes when called again. A job that has ended stays as it is.",
-        CancelTask,
-        TaskView[Json],
-        in_thread(cancel_task),
+        cancel_task,
         hints(destructive=True),
         CORE,
     ),

@@ -1,5 +1,5 @@
 from mistudio_mcp.graph.evidence import Rung
-from mistudio_mcp.server.tool import CIRCUITS, EITHER, READS, Tool, hints, in_thread
+from mistudio_mcp.server.tool import CIRCUITS, EITHER, READS, hints, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 from mistudio_mcp.validation import manifests, schemas
 
@@ -14,23 +14,19 @@ TOOLS = [
         schemas.ValidationResult,
         CIRCUITS,
     ),
-    Tool(
+    quick_tool(
         "get_validation_manifest",
         "Read a manifest",
-        "Read the record of a measurement: its configuration, provenance, per-edge figures and prompts.",
-        schemas.GetManifest,
-        schemas.Manifest,
-        in_thread(manifests.get_manifest),
+        "Read the record of a measurement: its settings, provenance, figures and prompts.",
+        manifests.get_manifest,
         READS,
         EITHER,
     ),
-    Tool(
+    quick_tool(
         "list_validation_manifests",
         "List manifests",
         "List the records of past measurements, with their headline figures.",
-        schemas.ListManifests,
-        schemas.Manifests,
-        in_thread(manifests.list_manifests),
+        manifests.list_manifests,
         READS,
         EITHER,
     ),

@@ -1,4 +1,4 @@
-"""Choosing the prompts and controls with which an edge is put to the model."""
+"""Drawing prompts and controls from a capture."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,17 +7,17 @@ from functools import cache, cached_property
 import numpy as np
 
 from mistudio_mcp.capture.firings import load_firings, usable_tokens
-from mistudio_mcp.capture.links import Head, Links, head_of, load_links
-from mistudio_mcp.capture.view import CaptureView, Unit
-from mistudio_mcp.discovery.mining.counting import Array, Firings
-from mistudio_mcp.discovery.mining.mediation import NAMED_HEADS, NAMED_SHARE
-from mistudio_mcp.discovery.pairs import Edge
+from mistudio_mcp.capture.links import Links, head_of, load_links
+from mistudio_mcp.capture.matrix import Firings
+from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.experiments.controls import draw_matched, non_partners
-from mistudio_mcp.store.files import digest
+from mistudio_mcp.graph.claims import NAMED_HEADS, NAMED_SHARE, Edge, Head
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.schema import Array, digest
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Cofiring:
     """A window in which both units of an edge fire on some token, or on the two ends of a link."""
 
     window: int
@@ -30,22 +30,21 @@ class Prompt:
     """Across positions: a key and a query on which the two units fire."""
 
 
-def own_stream(identity: str, *settings: object) -> np.random.Generator:
+def own_stream(claim: str, *settings: object) -> np.random.Generator:
     """Each edge or circuit has its own stream, so that its result does not depend on what else is tested, and
     each setting has its own, so that a lucky draw cannot be had again with one sample more."""
-    return np.random.default_rng(int(digest(identity, *settings), 16))
+    return np.random.default_rng(int(digest(claim, *settings), 16))
 
 
-class EdgeSampler:
+class Sampler:
     def __init__(self, capture: CaptureView) -> None:
         self.capture = capture
         self.windows = capture.store.windows
         self._usable = usable_tokens(capture)
         self._token_index = np.flatnonzero(self._usable)
-        self._firings = cache(lambda layer: Firings(load_firings(capture, layer, self._usable)))
+        self._firings = cache(lambda sae: Firings(load_firings(capture, sae, self._usable)))
         self._fired = cache(lambda unit: self._token_index[self.tokens(unit)])
         self._unit_values = cache(lambda unit: capture.events([unit])[unit][1])
-
         self._between = cache(lambda up, down: self._links.between(up, down))
 
     @cached_property
@@ -70,17 +69,17 @@ class EdgeSampler:
         windows: Array = self.windows.containing(self._token_index)
         return windows
 
-    def tokens(self, unit: Unit) -> Array:
+    def tokens(self, unit: Node) -> Array:
         """Where a unit fires, as ascending indices among the usable tokens."""
-        return np.unique(np.concatenate([self._firings(unit.layer).tokens(f) for f in unit.features]))
+        return np.unique(np.concatenate([self._firings(unit.sae).tokens(f) for f in unit.indices]))
 
-    def strong_tokens(self, units: Sequence[Unit]) -> list[Array]:
+    def strong_tokens(self, units: Sequence[Node]) -> list[Array]:
         """For each unit, those of its tokens on which it reaches its root mean square."""
         events = self.capture.events(units)
         strong = (tokens[values >= self.scale(unit)] for unit in units for tokens, values in [events[unit]])
         return [np.searchsorted(self._token_index, tokens[self._usable[tokens]]) for tokens in strong]
 
-    def positions(self, window: int, unit: Unit | None = None) -> list[int]:
+    def positions(self, window: int, unit: Node | None = None) -> list[int]:
         """Where in a window a unit fires. Without one, its counted tokens."""
         fired = self._token_index if unit is None else self._fired(unit)
         first, end = np.searchsorted(fired, self.windows.starts[window : window + 2])
@@ -105,14 +104,16 @@ class EdgeSampler:
                 seen |= marks
                 yield int(windows[n])
 
-    def prompts(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Prompt]:
+    def prompts(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Cofiring]:
         if edge.positions == "attention":
             return self._prompts_across(edge, rng, heldout_first)
         together = np.intersect1d(self.tokens(edge.up), self.tokens(edge.down), assume_unique=True)
         fired = ((w, self.positions(w, edge.up)) for w in self.windows_with(together, rng, heldout_first))
-        return (Prompt(window, bool(self.windows.heldout[window]), positions, positions) for window, positions in fired)
+        return (
+            Cofiring(window, bool(self.windows.heldout[window]), positions, positions) for window, positions in fired
+        )
 
-    def _prompts_across(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Prompt]:
+    def _prompts_across(self, edge: Edge, rng: np.random.Generator, heldout_first: bool) -> Iterator[Cofiring]:
         links = self.links(edge)
         together = np.isin(links.query, self.tokens(edge.down))
         for window in self.windows_with(np.unique(links.query[together]), rng, heldout_first):
@@ -122,19 +123,19 @@ class EdgeSampler:
             )
             first = int(together[here].argmax())
             sources, read = np.unique(keys).tolist(), np.unique(queries).tolist()
-            yield Prompt(
+            yield Cofiring(
                 window, bool(self.windows.heldout[window]), sources, read, (int(keys[first]), int(queries[first]))
             )
 
     def controls(self, edge: Edge, n: int, rng: np.random.Generator) -> list[int]:
         """Upstream features that fire about as often as the edge's, and are no partners of its target."""
-        upstream, downs = self._firings(edge.up.layer), self.tokens(edge.down)
+        upstream, downs = self._firings(edge.up.sae), self.tokens(edge.down)
         if edge.positions == "attention":
             links = self._between(edge.up.layer, edge.down.layer)
             downs = np.unique(links.key[np.isin(links.query, downs, kind="table")])
         cofirings = np.bincount(upstream.by_token[downs].indices, minlength=len(upstream.counts))
         allowed = non_partners(upstream.counts, cofirings, len(downs), len(self._token_index))
-        allowed[list(edge.up.features)] = False
+        allowed[list(edge.up.indices)] = False
         return draw_matched(upstream.counts, allowed, len(self.tokens(edge.up)), n, rng)
 
     def cofire_rate(self, edge: Edge) -> float | None:
@@ -142,20 +143,18 @@ class EdgeSampler:
         ups = np.unique(self.links(edge).query) if edge.positions == "attention" else self.tokens(edge.up)
         return float(np.isin(ups, self.tokens(edge.down)).mean()) if len(ups) else None
 
-    def scale(self, unit: Unit) -> float:
+    def scale(self, unit: Node) -> float:
         """The root mean square of the unit's events."""
         if unit.cluster_id:
             values = self._unit_values(unit).astype(np.float64)
             events, squares = len(values), values @ values
         else:
-            events, squares = (
-                self.capture.statistic(unit.layer, n)[unit.features[0]] for n in ("events", "sum_of_squares")
-            )
+            events, squares = (self.capture.statistic(unit.sae, n)[unit.index] for n in ("events", "sum_of_squares"))
         return float(np.sqrt(squares / max(1, events)))
 
-    def corpus_means(self, unit: Unit) -> list[float]:
+    def corpus_means(self, unit: Node) -> list[float]:
         """Each feature's mean over all counted tokens, silent ones included."""
         return [
-            float(self.capture.statistic(unit.layer, "sum")[f]) / self.capture.record.n_counted_tokens
-            for f in unit.features
+            float(self.capture.statistic(unit.sae, "sum")[f]) / self.capture.record.n_counted_tokens
+            for f in unit.indices
         ]

@@ -2,78 +2,38 @@
 
 from dataclasses import asdict, dataclass
 
-from mistudio_mcp.assets.models.lexicon import lexicon_of
-from mistudio_mcp.capture.links import marked, with_marks
-from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.discovery.pairs import Edge, edge_type
-from mistudio_mcp.discovery.sampling import EdgeSampler, own_stream
-from mistudio_mcp.discovery.schemas import EdgeType
+from mistudio_mcp.discovery.pairs import edge_type
+from mistudio_mcp.experiments.corpus import Sampler, own_stream
+from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt, draw_design, draw_prompts
 from mistudio_mcp.graph import evidence
 from mistudio_mcp.graph.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS, Attempt, Rung, Standing
-from mistudio_mcp.schema import Json
-from mistudio_mcp.store.files import digest
-from mistudio_mcp.validation.request import Target
+from mistudio_mcp.schema import digest
+from mistudio_mcp.validation.payloads import MeasuredPrompt, TestedEdge
+from mistudio_mcp.validation.request import ChosenEdge, Selection
 from mistudio_mcp.validation.schemas import EdgeResult, ValidateEdges
-from mistudio_mcp.validation.suppression import Design, PromptDesign
 from mistudio_mcp.validation.verdict import Effect, Measurements, summarize
 
 SHOWN_HISTORY = 20
-SHOWN_CONTEXT = 24
 SHOWN_EXAMPLE = 300
 
 
 @dataclass
-class Experiment:
-    edge: Edge
-    type: EdgeType
+class EdgeTest:
+    chosen: ChosenEdge
     arguments: ValidateEdges
-    design: Design
-    prompts: list[PromptDesign]
+    design: EdgeDesign
+    prompts: list[EdgePrompt]
     cofire_rate: float | None
     measured: Measurements | None = None
 
     @classmethod
-    def plan(cls, sampler: EdgeSampler, target: Target, arguments: ValidateEdges) -> "Experiment":
-        edge, standing = target.edge, target.standing
+    def plan(cls, sampler: Sampler, chosen: ChosenEdge, arguments: ValidateEdges) -> "EdgeTest":
         settings = (arguments.seed, arguments.prompts_per_edge, arguments.null_samples, arguments.baseline)
-        rng, windows = own_stream(edge.identity, "validation", *settings), sampler.windows
-        lexicon = lexicon_of(sampler.capture.workspace, sampler.capture.record.model_id)
-        spent = {text for attempt in standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
-        fresh: list[PromptDesign] = []
-        reused: list[PromptDesign] = []
-        for prompt in sampler.prompts(edge, rng, heldout_first=True):
-            tokens = windows.tokens(prompt.window)
-            was_used = windows.fingerprint(prompt.window) in spent
-            (reused if was_used else fresh).append(
-                PromptDesign(
-                    document=windows.document[prompt.window].item(),
-                    heldout=prompt.heldout,
-                    used_by_attribution=was_used,
-                    text=with_marks(marked(sampler.capture, tokens, *prompt.example))
-                    if prompt.example
-                    else lexicon.decode(tokens[: prompt.positions[-1] + 1][-SHOWN_CONTEXT:]),
-                    read_on=[lexicon.vocabulary[token] for token in tokens[prompt.read_positions]],
-                    tokens=tokens.tolist(),
-                    positions=prompt.positions,
-                    read_positions=prompt.read_positions,
-                )
-            )
-            if len(fresh) == arguments.prompts_per_edge:
-                break
-        # Otherwise the attribution pass would make a rare edge untestable.
-        prompts = fresh + reused[: max(0, MIN_PROMPTS - len(fresh))]
-        means = sampler.corpus_means(edge.up)
-        design = Design(
-            up_layer=edge.up.layer,
-            up_features=list(edge.up.features),
-            down_layer=edge.down.layer,
-            down_features=list(edge.down.features),
-            kept_activations=means if arguments.baseline == "mean" else [0.0] * len(means),
-            null_features=sampler.controls(edge, arguments.null_samples, rng),
-            scale=sampler.scale(edge.down),
-            mediating_heads=list(edge.heads or sampler.leading_heads(edge)) if edge.positions == "attention" else None,
-        )
-        return cls(edge, target.type, arguments, design, prompts, sampler.cofire_rate(edge))
+        rng = own_stream(chosen.claim, "validation", *settings)
+        spent = {text for attempt in chosen.standing.at(Rung.ATTRIBUTION) for text in attempt.details["prompts"]}
+        prompts = draw_prompts(sampler, chosen.edge, arguments.prompts_per_edge, spent, rng)
+        design = draw_design(sampler, chosen.edge, arguments.null_samples, arguments.baseline == "mean", rng)
+        return cls(chosen, arguments, design, prompts, sampler.cofire_rate(chosen.edge))
 
     @property
     def obstacle(self) -> str | None:
@@ -88,9 +48,8 @@ class Experiment:
 
     @property
     def effect(self) -> Effect | None:
-        return (
-            summarize(self.measured, self.design.scale, self.edge.positions == "attention") if self.measured else None
-        )
+        across_positions = self.design.mediating_heads is not None
+        return summarize(self.measured, self.design.scale, across_positions) if self.measured else None
 
     @property
     def passed(self) -> bool | None:
@@ -125,12 +84,12 @@ class Experiment:
             why = "most attempts must pass" if self._strict else "the thresholds are looser than the defaults"
         return f"{verdict}: {why}" if why else verdict
 
-    def result(self, capture: CaptureView, standing: Standing) -> EdgeResult:
+    def result(self, selection: Selection, standing: Standing) -> EdgeResult:
         effect, n = self.effect, len(self.prompts)
         return EdgeResult(
-            up=capture.describe(self.edge.up),
-            down=capture.describe(self.edge.down),
-            type=edge_type(self.type, standing),
+            up=selection.describe(self.design.up),
+            down=selection.describe(self.design.down),
+            type=edge_type(self.chosen.type, standing),
             passed=bool(self.passed),
             reason=self._reason(standing),
             n_prompts=n,
@@ -145,21 +104,22 @@ class Experiment:
             **(asdict(effect) if effect else {}),
         )
 
-    def manifest_row(self, result: EdgeResult, standing: Standing, orderings: list[str]) -> Json:
+    def manifest_row(self, result: EdgeResult, standing: Standing, orderings: list[str]) -> TestedEdge:
         effect, history = self.effect, standing.at(Rung.VALIDATED)[-SHOWN_HISTORY:]
-        return {
+        row = {
             **result.model_dump(mode="json"),
             **(asdict(effect) if effect else {}),
             "orderings": orderings,
-            "design": self.design.model_dump(),
+            "design": self.design,
             "history": [{"manifest_id": attempt.source_id, "passed": attempt.passed} for attempt in history],
         }
+        return TestedEdge.model_validate(row)
 
-    def prompt_rows(self, edge_number: int) -> list[Json]:
+    def prompt_rows(self, edge_number: int) -> list[MeasuredPrompt]:
         if self.measured is None:
             return []
         columns = {name: values.tolist() for name, values in asdict(self.measured).items() if values is not None}
         return [
-            {"edge": edge_number, **prompt.model_dump(), **{name: values[n] for name, values in columns.items()}}
+            MeasuredPrompt(edge=edge_number, **prompt.model_dump(), **{name: own[n] for name, own in columns.items()})
             for n, prompt in enumerate(self.prompts)
         ]

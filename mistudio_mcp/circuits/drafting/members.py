@@ -1,0 +1,98 @@
+"""Filling in what a member leaves out: from the same member before, its cluster profile, or a capture."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+
+from mistudio_mcp.assets.nodes import saved_cluster
+from mistudio_mcp.capture.view import SHOWN_TOKENS
+from mistudio_mcp.circuits.drafting.binding import Binding
+from mistudio_mcp.circuits.formats.mistudio import DocumentMember, member_keys
+from mistudio_mcp.circuits.schemas import MemberInput
+from mistudio_mcp.circuits.structure import Member
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features.clusters import complete_member
+from mistudio_mcp.features.interchange import ClusterDefinition, parse
+from mistudio_mcp.features.lookup import capture_of_sae
+from mistudio_mcp.graph.nodes import Dictionary, Node, parse_node
+from mistudio_mcp.graph.schemas import NodeRef
+from mistudio_mcp.schema import Json
+from mistudio_mcp.store.labels import labels_of
+from mistudio_mcp.store.records import ClusterRecord
+from mistudio_mcp.store.workspace import Workspace
+
+
+class MemberDrafter:
+    def __init__(self, workspace: Workspace, binding: Binding, capture_id: str | None) -> None:
+        self._catalog, self._binding, self._structure = workspace.catalog, binding, binding.structure
+        self._before = {member.key: member for member in binding.structure.members}
+        self._registered = cache(binding.registered)
+        self._capture = cache(lambda sae: capture_of_sae(workspace, self._registered(sae), capture_id))
+        self._labels = cache(lambda sae: labels_of(workspace.catalog, sae.fingerprint))
+
+    def draft(self, given: MemberInput, field: str) -> Member:
+        member = Member(node=self._node(given, field))
+        if not member.node.is_unit:
+            return member
+        earlier = self._before.get(member.key)
+        names = given.model_dump(include={"cluster_profile_id", "cluster_name"}, exclude_none=True)
+        member = (earlier or member).model_copy(update=names)
+        if member.node.kind == "feature":
+            features = [given.feature.model_dump() if given.feature else {"feature_idx": member.node.index}]
+        else:
+            is_named_alone = given.cluster_name and not given.cluster_profile_id
+            if not (earlier or given.expanded_members or is_named_alone):
+                member = from_profile(self._catalog.get(ClusterRecord, member.node.cluster_id or ""), member)
+            features = given.expanded_members or [feature.model_dump() for feature in member.features]
+        known = {f.feature_idx: f.model_dump(exclude_none=True) for f in (earlier.features if earlier else [])}
+        completed = [self._feature(member.node.sae, feature, known) for feature in features]
+        return member.holding(parse(DocumentMember, member_keys(member, completed), field).features)
+
+    def _node(self, given: MemberInput, field: str) -> Node:
+        if given.node:
+            node = parse_node(given.node, self._binding.dictionary, partial(self._cluster, given, field))
+            rest: Json = {
+                "layer": given.layer,
+                "feature_idx": given.index,
+                "cluster_profile_id": given.cluster_profile_id,
+            }
+            NodeRef.model_construct(**rest).require_fit(node)
+            return node
+        sae = self._structure.dictionary_on(given.layer or 0, field)
+        if given.index is not None:
+            return sae.feature(given.index)
+        indices = sorted(f["feature_idx"] for f in given.expanded_members or [] if type(f.get("feature_idx")) is int)
+        return sae.cluster(given.cluster_profile_id or given.cluster_name or "+".join(map(str, indices)), ())
+
+    def _cluster(self, given: MemberInput, field: str, name: str) -> Node:
+        """Without its features. An imported cluster need not be saved here."""
+        for node in (member.node for member in self._before.values()):
+            if node.cluster_id == name and given.layer in (None, node.layer):
+                return node
+        if given.layer is not None and len(self._structure.dictionaries_on(given.layer)) == 1:
+            return self._structure.dictionary_on(given.layer, field).cluster(name, ())
+        return self._binding.dictionary(saved_cluster(self._catalog, name).sae.id).cluster(name, ())
+
+    def _feature(self, sae: Dictionary, given: Json, known: Mapping[int, Json]) -> Json:
+        index = given.get("feature_idx")
+        if type(index) is not int or index < 0 or not isinstance(given.get("meta") or {}, dict):
+            return given  # The check of the member words the refusal.
+        earlier = known.get(index, {})
+        feature = earlier | {key: value for key, value in given.items() if value is not None}
+        meta = earlier.get("meta", {})
+        feature["meta"] = meta | (given.get("meta") or {})
+        if meta.get("top_tokens") and feature["meta"]["top_tokens"] == meta["top_tokens"][:SHOWN_TOKENS]:
+            feature["meta"]["top_tokens"] = meta["top_tokens"]  # get_circuit shows only the first few.
+        if not sae.fingerprint:
+            return feature
+        if feature.get("label") in ("", self._labels(sae).get(index)):
+            feature["label"] = None  # So that it follows the catalog's label.
+        return complete_member(feature, self._registered(sae), self._capture(sae))
+
+
+def from_profile(profile: ClusterRecord, member: Member) -> Member:
+    """A circuit keeps its own copy of a cluster's features."""
+    sae, definition = member.node.sae, ClusterDefinition.model_validate(profile.definition)
+    if sae.fingerprint and profile.sae_fingerprint not in (None, sae.fingerprint):
+        raise Refusal(f"Cluster {profile.id} belongs to SAE {profile.sae_id}, and its layer has SAE {sae.id}.")
+    names = {"cluster_profile_id": profile.id, "cluster_name": member.cluster_name or definition.name}
+    return member.model_copy(update=names).holding(definition.members)

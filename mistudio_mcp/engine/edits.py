@@ -1,0 +1,188 @@
+"""The one way to change a pass, and how edits at one site compose.
+
+Dictionaries take turns, each on the stream as the one before has left it, so a direction that two of them hold is
+removed once. Edits of the activation itself come last. Within one turn all values are read first, and where two edits
+meet, the later one starts from the earlier one's result. A path edit sees all of those and changes none.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mistudio_mcp.engine.anatomy import Hook
+from mistudio_mcp.engine.model import Inlet, LanguageModel, order_of, site_of
+from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.nodes import Dictionary, Node, features_by_dictionary, in_order
+from mistudio_mcp.graph.sites import Site
+
+Target = Node | Dictionary | Site
+"""A node, all features of a dictionary, or the whole activation at a site."""
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """Edits are equal only to themselves. Variants that hold the same ones share that part of the pass."""
+
+    target: Target
+    doses: Tensor
+    """[rows, tokens]: how much of the edit each token gets. Mostly a mask."""
+    operation: Literal["replace", "add", "scale"]
+    values: Tensor
+    """[rows, tokens, width], or [width] for all tokens."""
+    into: Inlet | None = None
+    """For a path: the one reader that gets the change in what the target adds to the stream."""
+
+    @property
+    def places(self) -> list[Site | Inlet]:
+        return [site_of(self.target), *([self.into] if self.into else [])]
+
+    def applied(self, values: Tensor) -> Tensor:
+        doses, own = self.doses[..., None].to(values.dtype), self.values.to(values.dtype)
+        if self.operation == "add":
+            return values + doses * own
+        return torch.lerp(values, own if self.operation == "replace" else values * own, doses)
+
+
+Variant = Sequence[Edit]
+
+
+def dictionary_of(target: Target) -> Dictionary | None:
+    return target.dictionary if isinstance(target, Node) else target if isinstance(target, Dictionary) else None
+
+
+def _is_error(target: Target) -> bool:
+    return isinstance(target, Node) and target.kind == "error"
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """How the values of a target lie in the activation at its site. All tensors are float32."""
+
+    model: LanguageModel
+    saes: Mapping[Dictionary, SaeAdapter]
+
+    def _columns(self, target: Target) -> slice | list[int]:
+        """Among the dictionary's features if it has one, or else in the activation."""
+        if not isinstance(target, Node) or not target.indices:
+            return slice(None)
+        if target.is_unit:
+            return list(target.indices)
+        block = self.model.block_with(target.site)
+        total = block.outlets[target.site.point].width
+        width = total // block.n_heads if target.kind == "head" else 1
+        if target.index * width >= total:
+            raise Refusal(f"There is no {target.name}: that block has {target.kind}s 0 to {total // width - 1}.")
+        return slice(target.index * width, (target.index + 1) * width)
+
+    def _features(self, target: Target) -> SaeAdapter | None:
+        return self.saes[sae] if (sae := dictionary_of(target)) and not _is_error(target) else None
+
+    def width(self, target: Target) -> int:
+        site, sae, columns = site_of(target), self._features(target), self._columns(target)
+        outlet = self.model.block_with(site).outlets.get(site.point)
+        total = sae.n_features if sae else outlet.width if outlet else self.model.d_model
+        return len(range(total)[columns] if isinstance(columns, slice) else columns)
+
+    def read(self, targets: Iterable[Target], activation: Tensor) -> dict[Target, Tensor]:
+        """Each dictionary encodes once, however many of its features are read."""
+        encoded: dict[SaeAdapter, Tensor] = {}
+
+        def whole(target: Target) -> Tensor:
+            if isinstance(target, Node) and target.kind == "error":
+                return self.saes[target.sae].encode(activation.flatten(0, -2)).error.view(activation.shape)
+            if (sae := self._features(target)) and sae not in encoded:
+                encoded[sae] = sae.activations(activation)
+            return encoded[sae] if sae else activation.float()
+
+        return {target: whole(target)[..., self._columns(target)] for target in targets}
+
+    def pull_back(self, target: Target, activation: Tensor, gradient: Tensor) -> Tensor:
+        """From a gradient at the activation to one at the target's values."""
+        sae, columns = self._features(target), self._columns(target)
+        return sae.pulled_back(activation, gradient, columns) if sae else gradient[..., columns]
+
+    def in_stream(self, node: Node, activation: Tensor, values: Tensor) -> Tensor:
+        """What a node with these values adds to the stream."""
+        if sae := self._features(node):
+            return sae.decoded(activation, values, self._columns(node))
+        whole = torch.zeros_like(activation)
+        whole[..., self._columns(node)] = values
+        return self.projected(node.site, whole)
+
+    def projected(self, site: Site, change: Tensor) -> Tensor:
+        outlet = self.model.anatomy[site.layer].outlets.get(site.point)
+        return outlet.project(change) if outlet else change
+
+    def edited(self, activation: Tensor, edits: Variant) -> Tensor:
+        for sae in in_order(filter(None, (dictionary_of(edit.target) for edit in edits))):
+            own = [edit for edit in edits if dictionary_of(edit.target) == sae]
+            of_errors, of_features = (
+                [edit for edit in own if _is_error(edit.target) == flag] for flag in (True, False)
+            )
+            change = self._change_of_features(sae, activation, of_features) if of_features else 0
+            if of_errors:
+                (error,) = self.read([of_errors[0].target], activation).values()
+                change = change + self._applied(error, of_errors) - error
+            activation = activation + change
+        return self._applied(activation, [edit for edit in edits if not dictionary_of(edit.target)])
+
+    def _applied(self, values: Tensor, edits: Variant, among: list[int] | None = None) -> Tensor:
+        """`values` has all columns, or those in `among`."""
+        values = values.clone() if edits else values
+        for edit in edits:
+            columns = self._columns(edit.target)
+            columns = list(map(among.index, columns)) if among and isinstance(columns, list) else columns
+            values[..., columns] = edit.applied(values[..., columns])
+        return values
+
+    def _change_of_features(self, dictionary: Dictionary, activation: Tensor, edits: Variant) -> Tensor:
+        """Only the difference is decoded, so the dictionary's error stays as it was."""
+        sae, nodes = self.saes[dictionary], [edit.target for edit in edits if isinstance(edit.target, Node)]
+        among = features_by_dictionary(nodes)[dictionary] if len(nodes) == len(edits) else None
+        if among and all(edit.operation == "add" for edit in edits):
+            before = activation.new_zeros((*activation.shape[:-1], len(among)))
+        else:
+            before = sae.activations(activation)[..., among or slice(None)]
+        return sae.decoded(activation, self._applied(before, edits, among) - before, among or slice(None))
+
+
+@dataclass
+class Editor:
+    """Turns variants into hooks, for a batch that holds the same rows once for each variant."""
+
+    coordinates: Coordinates
+    rows: Tensor | slice = field(default_factory=lambda: slice(None))
+    span: slice = field(default_factory=lambda: slice(None))
+    """These two say which part of each edit the batch has."""
+    _carried: dict[tuple[int, Edit], Tensor] = field(default_factory=dict)
+
+    def hooks(self, variants: Sequence[Variant]) -> dict[Site | Inlet, Hook]:
+        edits = [edit for variant in variants for edit in variant]
+        for source, end in ((site_of(edit.target), edit.into.site) for edit in edits if edit.into):
+            model = self.coordinates.model
+            if end != model.last_site and not source.feeds(end, model.has_parallel_blocks):
+                raise Refusal(f"No path leads from {source} to {end}.")
+        places = sorted({place for edit in edits for place in edit.places}, key=order_of)
+        return {place: partial(self._visit, place, variants) for place in places}
+
+    def _visit(self, place: Site | Inlet, variants: Sequence[Variant], activation: Tensor) -> Tensor:
+        parts = list(activation.float().chunk(len(variants)))
+        for slot, variant in enumerate(variants):
+            edits = [edit for edit in variant if place in edit.places]
+            if isinstance(place, Inlet):
+                parts[slot] = sum((self._carried[slot, edit] for edit in edits), parts[slot])
+                continue
+            parts[slot] = self.coordinates.edited(parts[slot], [self._here(edit) for edit in edits if not edit.into])
+            for edit in (edit for edit in edits if edit.into):
+                change = self.coordinates.edited(parts[slot], [self._here(edit)]) - parts[slot]
+                self._carried[slot, edit] = self.coordinates.projected(place, change)
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(activation.dtype)
+
+    def _here(self, edit: Edit) -> Edit:
+        values = edit.values if edit.values.dim() == 1 else edit.values[self.rows, self.span]
+        return replace(edit, doses=edit.doses[self.rows, self.span], values=values)

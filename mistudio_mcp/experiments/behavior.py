@@ -1,0 +1,66 @@
+"""A behaviour as an experiment: its prompts, their donors, and the edits that ablate and restore nodes on them."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from mistudio_mcp.behaviors.baseline import Baseline
+from mistudio_mcp.behaviors.schemas import Ablation, Behavior
+from mistudio_mcp.engine.edits import Edit, Target
+from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.experiments.activations import Activations
+from mistudio_mcp.experiments.donors import Donors
+from mistudio_mcp.graph.placed import PlacedNode
+
+
+class BehaviorExperiment:
+    def __init__(self, runner: Runner, behavior: Behavior, ablation: Ablation, seed: int) -> None:
+        self.runner, self.model, self.behavior, self.ablation, self.seed = (
+            runner,
+            runner.model,
+            behavior,
+            ablation,
+            seed,
+        )
+        self.baseline = Baseline(runner, behavior)
+        self.own = Activations(self.baseline.scorer)
+        self.donor = Activations(other) if (other := self.baseline.counterfactual_scorer) else self.own
+        self._donors = Donors(behavior, self.own, self.donor, seed)
+        self._edits: dict[tuple[PlacedNode, str], Edit] = {}
+        """Each is made once, so that variants which hold it share their passes."""
+
+    def record(self, targets: Iterable[Target]) -> None:
+        wanted = list(targets)
+        self.own.record(wanted)
+        self.donor.record(wanted)
+
+    def ablated_values(self, target: Target, ablation: Ablation | None = None, from_start: bool = False) -> Tensor:
+        if (ablation or self.ablation) == "zero":
+            return self.own[target].new_zeros(()).expand_as(self.own[target])
+        draw = self._donors.mean if (ablation or self.ablation) == "mean" else self._donors.resample
+        return draw(self.donor[target], from_start)
+
+    def where(self, part: PlacedNode) -> Tensor:
+        return self.own.editable(part.node, self.own.at(part.position))
+
+    def ablating(self, part: PlacedNode, ablation: Ablation | None = None) -> Edit:
+        if (key := (part, ablation or self.ablation)) not in self._edits:
+            values = self.ablated_values(part.node, ablation, part.from_start)
+            self._edits[key] = Edit(part.node, self.where(part), "replace", values)
+        return self._edits[key]
+
+    def restoring(self, part: PlacedNode) -> Edit:
+        return self._edits.setdefault(
+            (part, "clean"), Edit(part.node, self.where(part), "replace", self.own[part.node])
+        )
+
+    def restoring_on_counterfactuals(self, part: PlacedNode) -> Edit:
+        moved = self._donors.on_counterfactuals
+        where = self.donor.editable(part.node, moved(self.own.at(part.position)) & self.donor.at(None))
+        return Edit(part.node, where, "replace", moved(self.own[part.node]))
+
+    def removable_share(self, ablation: Ablation) -> float:
+        """Of the behaviour, what ablating the whole stream moves. No set of nodes can be shown to carry more."""
+        scorer, last = self.baseline.scorer, self.model.last_site
+        everything = Edit(last, self.own.at(None), "replace", self.ablated_values(last, ablation))
+        return float(abs((scorer.clean.score - scorer.outcomes([[everything]])[0].score).mean()) / self.baseline.size)

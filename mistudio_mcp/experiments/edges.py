@@ -1,0 +1,77 @@
+"""The plan for testing one edge on a corpus: all that measuring it needs, and so what its manifest holds."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from mistudio_mcp.assets.models.lexicon import lexicon_of
+from mistudio_mcp.capture.links import marked, with_marks
+from mistudio_mcp.experiments.corpus import Sampler
+from mistudio_mcp.graph.claims import Edge, Head
+from mistudio_mcp.graph.evidence import MIN_PROMPTS
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.schema import Model
+
+SHOWN_CONTEXT = 24
+
+
+class EdgeDesign(Model):
+    up: Node
+    down: Node
+    kept_activations: list[float]
+    """What is left of each upstream feature: 0, or its corpus mean."""
+    null_features: list[int]
+    scale: float
+    mediating_heads: list[Head] | None = None
+    """Set for an edge across positions."""
+
+
+class EdgePrompt(Model):
+    document: int
+    heldout: bool
+    used_by_attribution: bool
+    text: str
+    """For a reader: the end of the prompt, or across positions a key and its query in their context."""
+    read_on: list[str]
+    tokens: list[int]
+    positions: list[int]
+    read_positions: list[int]
+
+
+def draw_prompts(
+    sampler: Sampler, edge: Edge, n: int, spent: Collection[str], rng: np.random.Generator
+) -> list[EdgePrompt]:
+    """The windows in `spent` have served attribution. They only make up the fewest that can be tested."""
+    windows, lexicon = sampler.windows, lexicon_of(sampler.capture.workspace, sampler.capture.record.model_id)
+    fresh: list[EdgePrompt] = []
+    reused: list[EdgePrompt] = []
+    for found in sampler.prompts(edge, rng, heldout_first=True):
+        tokens, was_used = windows.tokens(found.window), windows.fingerprint(found.window) in spent
+        (reused if was_used else fresh).append(
+            EdgePrompt(
+                document=windows.document[found.window].item(),
+                heldout=found.heldout,
+                used_by_attribution=was_used,
+                text=with_marks(marked(sampler.capture, tokens, *found.example))
+                if found.example
+                else lexicon.decode(tokens[: found.positions[-1] + 1][-SHOWN_CONTEXT:]),
+                read_on=[lexicon.vocabulary[token] for token in tokens[found.read_positions]],
+                tokens=tokens.tolist(),
+                positions=found.positions,
+                read_positions=found.read_positions,
+            )
+        )
+        if len(fresh) == n:
+            break
+    return fresh + reused[: max(0, MIN_PROMPTS - len(fresh))]
+
+
+def draw_design(sampler: Sampler, edge: Edge, n_nulls: int, keeps_mean: bool, rng: np.random.Generator) -> EdgeDesign:
+    return EdgeDesign(
+        up=edge.up,
+        down=edge.down,
+        kept_activations=[mean * keeps_mean for mean in sampler.corpus_means(edge.up)],
+        null_features=sampler.controls(edge, n_nulls, rng),
+        scale=sampler.scale(edge.down),
+        mediating_heads=list(edge.heads or sampler.leading_heads(edge)) if edge.positions == "attention" else None,
+    )

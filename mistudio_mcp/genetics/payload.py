@@ -1,0 +1,61 @@
+"""What the manifests of the screen and of the criteria hold."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from mistudio_mcp.behaviors.schemas import Item
+from mistudio_mcp.genetics.components import Component
+from mistudio_mcp.genetics.results import Status
+from mistudio_mcp.genetics.schemas import Criterion
+from mistudio_mcp.graph.nodes import Dictionary, Node
+from mistudio_mcp.schema import Json, Metric, Model, Number
+from mistudio_mcp.store.manifests import Origin, Payload
+
+Table = Annotated[list[Any], Field(default_factory=list, exclude_if=lambda rows: not rows)]
+
+
+class StudyDesign(Model):
+    statuses: dict[Criterion, Status]
+    """Empty for a screen."""
+    size: float
+    format_version: int
+    metric: Metric
+
+
+class KnockoutScores(Model):
+    name: str
+    metric: list[Number]
+
+
+class ResultTables(Payload):
+    """The long lists of a result, which a reply may cut short."""
+
+    components: Table
+    matrix: Table
+    pairs: Table
+    hubs: Table
+    modules: Table
+    rescues: Table
+    curve: Table
+    series: Table
+
+
+class StudyRecord(ResultTables):
+    design: StudyDesign
+    findings: list[Json]
+    members: list[Component]
+    instruments: list[Component]
+    examples: list[Item]
+    knockouts: list[KnockoutScores]
+
+    @classmethod
+    def upgrade(cls, sections: Json, sae_at: dict[int, Dictionary]) -> None:
+        """A part names its SAE by id, since a study could always have two on a layer."""
+        saes = {sae.id: sae.dictionary for sae in Origin.model_validate(sections["provenance"]).saes}
+        for part in (part for name in ("members", "instruments") for own in sections[name] for part in own["parts"]):
+            indices = () if part["kind"] == "mlp" else (part["index"],)
+            part["node"] = Node(part["kind"], part["layer"], indices, saes.get(part["sae_id"]))
+
+
+SECTIONS = ResultTables.model_fields.keys() - Payload.model_fields.keys()

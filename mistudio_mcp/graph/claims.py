@@ -1,0 +1,51 @@
+"""Edges, and the digests under which evidence on an edge or a circuit is kept. The catalog holds only the digest, so
+that of a claim which could once be made must never change."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mistudio_mcp.graph.nodes import Node, features_by_dictionary
+from mistudio_mcp.schema import digest
+
+Port = Literal["q", "k", "v"]
+Positions = Literal["same", "attention"]
+EdgeType = Literal["computed", "persistence", "attention_mediated"]
+Head = tuple[int, int]
+"""A layer and a head's number."""
+NAMED_HEADS, NAMED_SHARE = 3, 0.5
+"""An edge names up to so many heads, each with this share of the co-firings that the leading one carries."""
+
+
+@dataclass(frozen=True)
+class Edge:
+    up: Node
+    down: Node
+    port: Port | None = None
+    """Into a head."""
+    positions: Positions = "same"
+    heads: tuple[Head, ...] = field(default=(), compare=False)
+    """Across positions: the mediating ones, where known."""
+
+    @property
+    def joins_units(self) -> bool:
+        return self.up.is_unit and self.down.is_unit
+
+
+def edge_claim(model_fingerprint: str, edge: Edge) -> str:
+    ends = [*_portable(edge.up), *_portable(edge.down)]
+    return digest(model_fingerprint, *ends, edge.positions, *filter(None, [edge.port]))
+
+
+def circuit_claim(model_fingerprint: str, members: Iterable[Node]) -> str:
+    """Circuits of the same members share their evidence, however the features are clustered."""
+    nodes = list(members)
+    features = [(sae.fingerprint, indices) for sae, indices in features_by_dictionary(nodes).items()]
+    return digest(model_fingerprint, features, *sorted(_portable(node) for node in nodes if not node.is_unit))
+
+
+def _portable(node: Node) -> tuple[str, tuple[int, ...]]:
+    """Without the ids of this catalog. A cluster is the same as its features."""
+    if node.dictionary is None:
+        return node.name, ()
+    return node.sae.fingerprint if node.is_unit else f"{node.kind}:{node.sae.fingerprint}", node.indices

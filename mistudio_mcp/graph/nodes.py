@@ -1,0 +1,125 @@
+"""Nodes, and their one spelling."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.sites import Point, Site
+
+Kind = Literal["embed", "head", "neuron", "mlp", "feature", "cluster", "error", "output"]
+
+
+class _Form(NamedTuple):
+    spelling: str
+    reads: Point = "resid_post"
+    writes: Point = "resid_post"
+
+
+_FORMS: dict[Kind, _Form] = {
+    "embed": _Form("embed", "resid_pre", "resid_pre"),
+    "head": _Form("head:{layer}.{index}", "q_input", "z"),
+    "neuron": _Form("neuron:{layer}.{index}", "mlp_in", "post"),
+    "mlp": _Form("mlp:{layer}", "mlp_in", "mlp_out"),
+    "feature": _Form("feature:{sae}:{index}"),
+    "cluster": _Form("cluster:{cluster}"),
+    "error": _Form("error:{sae}"),
+    "output": _Form("output"),
+}
+_FIELDS = {"layer": "[0-9]{1,9}", "index": "[0-9]{1,9}", "sae": "[a-zA-Z0-9_-]+", "cluster": ".+"}
+_PAST_ALL_BLOCKS = 2**31
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    """An SAE. Two with the same weights are equal, under whichever ids they are registered."""
+
+    id: str = field(compare=False)
+    fingerprint: str
+    site: Site
+
+    def feature(self, index: int) -> "Node":
+        return Node("feature", self.site.layer, (index,), self)
+
+    def cluster(self, cluster_id: str, features: Iterable[int]) -> "Node":
+        return Node("cluster", self.site.layer, tuple(sorted(features)), self, cluster_id)
+
+
+@dataclass(frozen=True)
+class Node:
+    kind: Kind
+    layer: int = 0
+    indices: tuple[int, ...] = ()
+    """A head's or a neuron's number, or the features. A cluster's value on a token is their maximum."""
+    dictionary: Dictionary | None = None
+    cluster_id: str | None = None
+
+    @cached_property
+    def name(self) -> str:
+        sae = self.dictionary and self.dictionary.id
+        return _FORMS[self.kind].spelling.format(layer=self.layer, index=self.index, sae=sae, cluster=self.cluster_id)
+
+    @property
+    def index(self) -> int:
+        return self.indices[0] if self.indices else 0
+
+    @property
+    def is_unit(self) -> bool:
+        """Whether it fires, so that a capture can record it."""
+        return self.kind in ("feature", "cluster")
+
+    @property
+    def sae(self) -> Dictionary:
+        assert self.dictionary, f"{self.name} has no dictionary"
+        return self.dictionary
+
+    @property
+    def site(self) -> Site:
+        """Where it writes."""
+        return self.dictionary.site if self.dictionary else Site(self.layer, _FORMS[self.kind].writes)
+
+    def precedes(self, other: "Node", parallel_blocks: bool = False) -> bool:
+        reads = other.site if other.dictionary else Site(other.layer, _FORMS[other.kind].reads)
+        return self.site.feeds(reads, parallel_blocks)
+
+
+def parse_node(name: str, dictionary: Callable[[str], Dictionary], cluster: Callable[[str], Node]) -> Node:
+    """The two functions look up an SAE and a cluster by its id."""
+    groups = {part: f"(?P<{part}>{pattern})" for part, pattern in _FIELDS.items()}
+    for kind, form in _FORMS.items():
+        if match := re.fullmatch(form.spelling.replace(".", r"\.").format(**groups), name.strip(), re.DOTALL):
+            parts = match.groupdict()
+            if kind == "cluster":
+                return cluster(parts["cluster"])
+            sae = dictionary(parts["sae"]) if "sae" in parts else None
+            layer = sae.site.layer if sae else int(parts.get("layer", _PAST_ALL_BLOCKS if kind == "output" else 0))
+            return Node(kind, layer, (int(parts["index"]),) if "index" in parts else (), sae)
+    raise Refusal(
+        f'{name[:100]!r} is not a component. Write "head:9.6", "mlp:3", "neuron:3.1207", "feature:<sae_id>:1234", '
+        '"cluster:<id>", "error:<sae_id>", "embed" or "output".'
+    )
+
+
+def only_dictionary(found: list[Dictionary], layer: int) -> Dictionary:
+    """Of those on a layer, the one that its number stands for."""
+    if len(found) > 1:
+        raise Refusal(
+            f"Layer {layer} is ambiguous: it has the SAEs {' and '.join(sae.id for sae in found)}. Name the `node`, "
+            f'such as "{found[0].feature(0).name}".'
+        )
+    return found[0]
+
+
+def features_by_dictionary(nodes: Iterable[Node]) -> dict[Dictionary, list[int]]:
+    """In the order in which a pass edits them."""
+    features: dict[Dictionary, set[int]] = {}
+    for node in (node for node in nodes if node.is_unit):
+        features.setdefault(node.sae, set()).update(node.indices)
+    return {sae: sorted(features[sae]) for sae in in_order(features)}
+
+
+def in_order(dictionaries: Iterable[Dictionary]) -> list[Dictionary]:
+    """By site, and on one site by their weights, which unlike their ids are the same in every home."""
+    return sorted(set(dictionaries), key=lambda sae: (sae.site.order, sae.fingerprint))

@@ -1,0 +1,84 @@
+"""Nodes and edges as arguments name them, and as results show them."""
+
+from typing import Annotated, Self, cast, get_args
+
+from pydantic import AfterValidator, Field, model_validator
+
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.claims import Port
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, is_none
+
+
+class NodeRef(Arguments):
+    node: str | None = None
+    """Its name."""
+    layer: Index | None = None
+    """Or this, with one of the next two."""
+    feature_idx: Index | None = None
+    """A feature."""
+    cluster_profile_id: Id | None = None
+    """A cluster."""
+
+    @model_validator(mode="after")
+    def _names_one_node(self) -> Self:
+        n_names = (self.feature_idx is not None) + (self.cluster_profile_id is not None)
+        if n_names > 1 or not (self.node or (n_names and self.layer is not None)):
+            raise ValueError("give `node`, or `layer` with either `feature_idx` or `cluster_profile_id`")
+        return self
+
+    @property
+    def short_name(self) -> str:
+        return self.node or f"{self.layer}:{self.cluster_profile_id or self.feature_idx}"
+
+    def require_fit(self, node: Node) -> None:
+        """All that is given beside `node` must be true of it."""
+        given = self.model_dump(include={"layer", "feature_idx", "cluster_profile_id"}, exclude_none=True)
+        if not given.items() <= reference(node).items():
+            raise Refusal(f"{node.name} is on layer {node.layer}, and is not {given}. Leave out `node`, or the rest.")
+
+
+class NodeView(Model):
+    node: str
+    """Its name."""
+    layer: int
+    """The block whose output the SAE reads."""
+    feature_idx: int | None = Field(default=None, exclude_if=is_none)
+    """Absent for a cluster."""
+    cluster_profile_id: str | None = Field(default=None, exclude_if=is_none)
+    """Absent for a feature."""
+    label: str | None = Field(default=None, exclude_if=is_none)
+    """The feature's label or the cluster's name, if there is one."""
+    top_tokens: list[str]
+    """The tokens that hold most of its activation."""
+
+
+def reference(node: Node) -> Json:
+    """The keys by which a result names a node. An argument takes them back."""
+    unit: Json = {"feature": {"feature_idx": node.index}, "cluster": {"cluster_profile_id": node.cluster_id}}
+    layer = {} if node.kind in ("embed", "output") else {"layer": node.layer}
+    return {"node": node.name, **layer, **unit.get(node.kind, {})}
+
+
+def ends_of(key: list[int | str | None]) -> tuple[NodeRef, NodeRef, Port | None]:
+    match key:
+        case [up_layer, up, down_layer, down]:
+            return _on_layer(up_layer, up), _on_layer(down_layer, down), None
+        case [str(up), str(down), *port] if len(port) < 2 and set(port) <= {None, *get_args(Port)}:
+            return NodeRef(node=up), NodeRef(node=down), cast(Port | None, next(iter(port), None))
+    raise ValueError("a key is [up_layer, up, down_layer, down], or [up node, down node] with any port")
+
+
+def _on_layer(layer: object, name: int | str | None) -> NodeRef:
+    return NodeRef.model_validate(
+        {"layer": layer, "cluster_profile_id" if isinstance(name, str) else "feature_idx": name}
+    )
+
+
+def _checked(key: list[int | str | None]) -> list[int | str | None]:
+    up, down, _ = ends_of(key)
+    return key if up.node else [up.layer, key[1], down.layer, key[3]]
+
+
+CandidateKey = Annotated[list[Index | str | None], Field(max_length=4), AfterValidator(_checked)]
+CandidateKeys = Annotated[list[CandidateKey], Field(min_length=1, max_length=200)]

@@ -1,0 +1,49 @@
+"""What the manifests of recordings and calibrations hold."""
+
+from collections.abc import Mapping
+
+from mistudio_mcp.graph.nodes import Dictionary, Node
+from mistudio_mcp.graph.schemas import reference
+from mistudio_mcp.schema import Json, Model
+from mistudio_mcp.steering.schemas import Transcript
+from mistudio_mcp.store.manifests import Payload
+
+
+class Strength(Model):
+    node: str
+    layer: int
+    feature_idx: int
+    strength: float
+    """Signed."""
+
+
+def strength_rows(strengths: Mapping[Node, float]) -> list[Strength]:
+    return [Strength(**reference(feature), strength=strength) for feature, strength in strengths.items()]
+
+
+def strengths_of(payload: "Transcripts | DialSearch") -> dict[Node, float]:
+    features = (
+        (sae.dictionary.feature(row.feature_idx), row) for row in payload.strengths for sae in payload.provenance.saes
+    )
+    return {feature: row.strength for feature, row in features if feature.name == row.node}
+
+
+class Steered(Payload):
+    @classmethod
+    def upgrade(cls, sections: Json, sae_at: dict[int, Dictionary]) -> None:
+        for row in sections["strengths"]:
+            row["node"] = sae_at[row["layer"]].feature(row["feature_idx"]).name
+
+
+class Transcripts(Steered):
+    transcripts: list[Transcript]
+    prompt_tokens: list[list[int]]
+    strengths: list[Strength]
+
+
+class DialSearch(Steered):
+    steps: list[Json]
+    probes: list[Json]
+    drift: list[Json]
+    verdicts: list[Json]
+    strengths: list[Strength]

@@ -1,0 +1,58 @@
+"""What the manifests of this package hold. A row's other keys are figures for a reader."""
+
+from pydantic import ConfigDict
+
+from mistudio_mcp.assets.provenance import Delta
+from mistudio_mcp.experiments.circuits import CircuitDesign
+from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt
+from mistudio_mcp.graph.nodes import Dictionary, Node
+from mistudio_mcp.schema import Json, Model
+from mistudio_mcp.store.manifests import Payload
+
+
+class TestedEdge(Model):
+    model_config = ConfigDict(extra="allow")
+
+    passed: bool
+    effect_size: float | None
+    null_effects: list[float] | None = None
+    design: EdgeDesign
+
+
+class MeasuredPrompt(EdgePrompt):
+    model_config = ConfigDict(extra="allow")
+
+    edge: int
+
+
+class EdgeValidation(Payload):
+    edges: list[TestedEdge]
+    prompts: list[MeasuredPrompt]
+
+    @classmethod
+    def upgrade(cls, sections: Json, sae_at: dict[int, Dictionary]) -> None:
+        for design in (edge["design"] for edge in sections["edges"]):
+            design |= {end: _unit(sae_at[design[f"{end}_layer"]], design[f"{end}_features"]) for end in ("up", "down")}
+
+
+class FaithfulnessTest(Payload):
+    design: CircuitDesign
+    prompts: list[Json]
+    """Each is a CircuitPrompt or a behaviour's Item, with its Outcomes."""
+
+    @classmethod
+    def upgrade(cls, sections: Json, sae_at: dict[int, Dictionary]) -> None:
+        design = sections["design"]
+        design["top_units"] = [_unit(sae_at[design["top_layer"]], features) for features in design["top_units"]]
+        design["ablated"] = [
+            {"dictionary": sae_at[int(at)], "members": members, "controls": [sets[at] for sets in design["controls"]]}
+            for at, members in design["lower"].items()
+        ]
+
+
+class Comparison(Payload):
+    deltas: list[Delta]
+
+
+def _unit(sae: Dictionary, features: list[int]) -> Node:
+    return sae.feature(features[0]) if len(features) == 1 else sae.cluster("+".join(map(str, features)), features)
