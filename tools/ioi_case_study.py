@@ -15,6 +15,9 @@ from mistudio_mcp.demo.client import Session, connect
 from mistudio_mcp.demo.genetics import MODEL
 from mistudio_mcp.schema import Json
 from mistudio_mcp.settings import Settings
+from mistudio_mcp.store.manifests import StoredManifest
+from mistudio_mcp.store.records import ManifestRecord
+from mistudio_mcp.store.workspace import Workspace
 from tests.support.obvious import PlainKnockouts
 from tools import ioi
 from tools.measure_loop import watch_memory
@@ -43,8 +46,10 @@ async def study(session: Session) -> Json:
 
 def difference_from_plain_hooks(home: Path, figures: Json) -> float:
     """The largest over the eight single effects, their 28 epsilons, and the rescue."""
-    manifest = home / "manifests" / figures["8 heads"]["manifest_id"] / "manifest.json"
-    items = json.loads(manifest.read_text())["payload"]["examples"]
+    workspace = Workspace(home)
+    items = StoredManifest(workspace, workspace.catalog.get(ManifestRecord, figures["8 heads"]["manifest_id"])).section(
+        "examples"
+    )
     tokens = ([item[key] for item in items] for key in ("prompt", "counterfactual"))
     plain = PlainKnockouts(MODEL, *tokens, *([item[key][0][0] for item in items] for key in ("answers", "distractors")))
     clean = plain.metric().mean()

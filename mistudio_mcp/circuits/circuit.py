@@ -13,7 +13,7 @@ from mistudio_mcp.circuits.notes import Attribution, Calibration, EdgeNotes, Pos
 from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, Structure
 from mistudio_mcp.discovery.pairs import edge_type
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.graph.claims import Edge, EdgeType, circuit_claim, edge_claim
+from mistudio_mcp.graph.claims import Edge, EdgeType, Sign, circuit_claim, edge_claim
 from mistudio_mcp.graph.evidence import Attempt, Rung, Standing, rung_language
 from mistudio_mcp.graph.nodes import Node, features_by_dictionary, in_order
 from mistudio_mcp.graph.schemas import CandidateKey, ends_of
@@ -54,6 +54,10 @@ class Link:
         return rung_language(self.rung, None if self.validation else self.claimed_rung)
 
     @property
+    def sign(self) -> Sign:
+        return 1 if self.rung >= Rung.VALIDATED else self.connection.sign
+
+    @property
     def type(self) -> EdgeType:
         return edge_type(self.stated.type, self.standing)
 
@@ -78,7 +82,6 @@ class Link:
         }
         if test := self.validation:
             facts |= {"effect_size": rounded(test.details["effect_size"]), "validation_manifest_ref": test.source_id}
-            facts |= {"sign": 1} if self.rung >= Rung.VALIDATED else {}
             if (share := test.details["direct_share"]) is not None:
                 facts["type_signals"] = (self.stated.type_signals or {}) | {"direct_share": rounded(share)}
             if heads := test.details.get("mediating_heads"):

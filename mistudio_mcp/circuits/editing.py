@@ -4,7 +4,7 @@ from collections import Counter
 
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.drafting.binding import Binding
-from mistudio_mcp.circuits.drafting.draft import revise
+from mistudio_mcp.circuits.drafting.draft import Revision, revise
 from mistudio_mcp.circuits.lifecycle import model_of_behavior
 from mistudio_mcp.circuits.notes import Description, EdgeNotes
 from mistudio_mcp.circuits.schemas import BudgetInput, CircuitResult, UpdateCircuit
@@ -26,8 +26,9 @@ def update(workspace: Workspace, arguments: UpdateCircuit) -> CircuitResult:
         revision = revise(
             workspace, binding, arguments, model_of_behavior(workspace, record.behavior_id), record.capture_run_id
         )
-        new, replaced = revision.after, revision.replaced
-        notes = [*_forget_replaced(old, new, replaced), *_retire(revision.before, new, record, replaced)]
+        new = revision.after
+        other_model = bool(old.model and revision.model and old.model.fingerprint != revision.model.fingerprint)
+        notes = [*_forget_replaced(old, new, revision.replaced), *_retire(revision, record, other_model)]
         notes += _check_dial(new.about, arguments.budget) if arguments.budget else []
         record.model_id = revision.model.id if revision.model else None
         new.write_into(record)
@@ -57,18 +58,19 @@ def _forget_replaced(old: Circuit, new: Structure, replaced: set[Dictionary]) ->
     return [f"Layer {s.site.layer} has another SAE. Check its members and their strengths." for s in in_order(replaced)]
 
 
-def _retire(before: Structure, new: Structure, record: CircuitRecord, replaced: set[Dictionary]) -> list[str]:
+def _retire(revision: Revision, record: CircuitRecord, other_model: bool) -> list[str]:
     """Clears from `new` and `record` what no longer describes the circuit, and says what that was."""
+    before, new, replaced = revision.before, revision.after, revision.replaced
     # Giving an imported cluster the features that it came without is part of binding.
     filled, about = {member.key: member for member in new.members}, new.about
     before.members = [member if member.features else filled.get(member.key, member) for member in before.members]
     nodes = {member.key: member.node for member in before.members}
     moved = [m.node.dictionary in replaced or nodes.get(m.key, m.node) != m.node for m in new.members]
     for edge in (edge for edge in new.edges if moved[edge.up] or moved[edge.down]):
-        edge.notes = EdgeNotes()
+        edge.sign, edge.notes = 1, EdgeNotes()
 
     retired = []
-    restructured = bool(replaced) or _wiring(new) != _wiring(before)
+    restructured = bool(replaced) or other_model or _wiring(new) != _wiring(before)
     if restructured:
         retired += ["faithfulness"] if record.faithfulness_manifests or about.faithfulness else []
         retired += ["genetics"] if record.genetics_manifests else []

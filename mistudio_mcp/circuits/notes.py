@@ -101,10 +101,9 @@ class DiscoveryProvenance(DocumentPart):
 class EdgeNotes(DocumentPart):
     type: EdgeType = "computed"
     type_signals: dict[str, Any] | None = None
-    sign: Literal[1, -1] = Field(default=1, exclude_if=lambda sign: sign == 1)
-    """Ours, as is `claimed_rung`: a claim that is higher than what has been measured since."""
     rung: ClaimedRung = 0
     claimed_rung: ClaimedRung | None = Field(default=None, exclude_if=is_none)
+    """Ours: a claim that is higher than what has been measured since."""
     tested_and_failed: list[ClaimedRung] = Field(default_factory=list)
     coactivation: Coactivation | None = None
     weight_prior: float | None = None

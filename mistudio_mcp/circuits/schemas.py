@@ -60,12 +60,16 @@ class MemberInput(Arguments):
     def index(self) -> int | None:
         return self.feature.feature_idx if self.feature else self.feature_idx
 
+    @property
+    def has_layer_spelling(self) -> bool:
+        is_cluster = bool(self.cluster_profile_id or self.cluster_name or self.expanded_members)
+        return self.layer is not None and (self.index is not None or is_cluster)
+
     @model_validator(mode="after")
     def _names_one_node(self) -> Self:
         if self.index is not None and (self.cluster_profile_id or self.feature_idx not in (None, self.index)):
             raise ValueError("it names more than one unit; give one feature or one cluster")
-        is_unit = self.index is not None or self.cluster_profile_id or self.cluster_name or self.expanded_members
-        if not self.node and not (is_unit and self.layer is not None):
+        if not self.node and not self.has_layer_spelling:
             raise ValueError("a member needs `node`, or `layer` with `feature` or `cluster_profile_id`")
         return self
 

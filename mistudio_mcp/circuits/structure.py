@@ -9,7 +9,7 @@ from pydantic import Field
 from mistudio_mcp.circuits.notes import Description, EdgeNotes
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.interchange import ProfileMember, SaeRef
-from mistudio_mcp.graph.claims import Port, Positions
+from mistudio_mcp.graph.claims import Port, Positions, Sign
 from mistudio_mcp.graph.nodes import Dictionary, Node, only_dictionary
 from mistudio_mcp.graph.schemas import NodeRef
 from mistudio_mcp.graph.sites import Site
@@ -71,6 +71,8 @@ class Connection(Model):
     down: int
     """Both are indices into the members."""
     port: Port | None = None
+    sign: Sign = 1
+    """As claimed."""
     notes: EdgeNotes = Field(default_factory=EdgeNotes)
     foreign: Json = Field(default_factory=dict)
     """Other keys that its ends were imported with."""
@@ -142,9 +144,7 @@ class MemberIndex:
     def find(self, ref: NodeRef, field: str) -> int:
         if ref.node is None and len(saes := self._structure.dictionaries_on(ref.layer or 0)) > 1:
             only_dictionary(saes, ref.layer or 0)
-        keys = (
-            [(ref.node, ref.layer), ref.node] if ref.node else [(ref.layer, ref.cluster_profile_id or ref.feature_idx)]
-        )
+        keys = [(ref.node, ref.layer), ref.node, (ref.layer, ref.cluster_profile_id or ref.feature_idx)]
         if (number := next((self._numbers[key] for key in keys if key in self._numbers), None)) is None:
             raise Refusal(f"`{field}` is {ref.short_name}, and edges must join members.")
         ref.require_fit(self._structure.members[number].node)

@@ -52,7 +52,7 @@ def _edge(link: Link) -> Json:
         shown["type_signals"] = {"mediating_heads": heads}
     if edge.coactivation:
         shown["coactivation"] = edge.coactivation.model_dump(include={"pmi", "support", "replicated_heldout"})
-    return {**ends, "port": link.edge.port, "sign": edge.sign, **shown, "rung_language": link.language}
+    return {**ends, "port": link.edge.port, "sign": link.sign, **shown, "rung_language": link.language}
 
 
 def _calibration(circuit: Circuit) -> Json | None:

@@ -48,6 +48,8 @@ class Outlet:
     """The projection that takes heads or neurons to the stream, and the norm that may follow it."""
 
     projection: Any
+    forward: Callable[[Tensor], Tensor]
+    """The projection's own, which a pass may replace."""
     norm: Any
     gain: Tensor | float
     width: int
@@ -55,7 +57,7 @@ class Outlet:
     def project(self, values: Tensor) -> Tensor:
         """What these values add to the stream, without the projection's bias."""
         inputs = values.to(next(self.projection.parameters()))
-        written: Tensor = (self.projection.forward(inputs) - self.projection.forward(torch.zeros_like(inputs))).float()
+        written: Tensor = (self.forward(inputs) - self.forward(torch.zeros_like(inputs))).float()
         return (written * self.gain).to(values.device)
 
     def attach(self, hook: Hook, undo: ExitStack) -> None:
@@ -107,7 +109,7 @@ class Anatomy:
 
         def outlet(projection: Any, norm: Any, gain: float) -> Outlet:
             own_gain = norm_gain(norm, calls[norm][1]).float() if norm else gain
-            return Outlet(projection, norm, own_gain, calls[projection][0][0].shape[-1])
+            return Outlet(projection, projection.forward, norm, own_gain, calls[projection][0][0].shape[-1])
 
         self.tokenwise: list[Any] = list(filter(is_tokenwise, [self._projection, self._mlp, self._readers["q_input"]]))
         """Modules that can be run on some tokens alone."""

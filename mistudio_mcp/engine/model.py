@@ -67,8 +67,9 @@ class LanguageModel:
             )
         residuals = self._examine_pass(tokens)
         self._require_resuming(tokens, residuals)
-        self.can_share_prefixes = self._shares_prefixes(tokens, residuals)
-        """False where a block keeps more than keys and values, as a recurrent one does."""
+        rope = getattr(self._network.config.get_text_config(), "rope_parameters", None) or {}
+        self.can_share_prefixes = rope.get("rope_type") != "longrope" and self._shares_prefixes(tokens, residuals)
+        """False where keys depend on the length to come, or a block keeps more than them, as a recurrent one does."""
         for block in self.blocks:
             block.hook_out.register_forward_hook(_stop_if_cancelled)
 

@@ -9,6 +9,7 @@ from mistudio_mcp.graph.nodes import Node, features_by_dictionary
 from mistudio_mcp.schema import digest
 
 Port = Literal["q", "k", "v"]
+Sign = Literal[1, -1]
 Positions = Literal["same", "attention"]
 EdgeType = Literal["computed", "persistence", "attention_mediated"]
 Head = tuple[int, int]

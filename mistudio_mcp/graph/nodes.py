@@ -89,7 +89,9 @@ def parse_node(name: str, dictionary: Callable[[str], Dictionary], cluster: Call
     """The two functions look up an SAE and a cluster by its id."""
     groups = {part: f"(?P<{part}>{pattern})" for part, pattern in _FIELDS.items()}
     for kind, form in _FORMS.items():
-        if match := re.fullmatch(form.spelling.replace(".", r"\.").format(**groups), name.strip(), re.DOTALL):
+        if match := re.fullmatch(
+            form.spelling.replace(".", r"\.").format(**groups), name if kind == "cluster" else name.strip(), re.DOTALL
+        ):
             parts = match.groupdict()
             if kind == "cluster":
                 return cluster(parts["cluster"])

@@ -31,11 +31,16 @@ class NodeRef(Arguments):
     def short_name(self) -> str:
         return self.node or f"{self.layer}:{self.cluster_profile_id or self.feature_idx}"
 
-    def require_fit(self, node: Node) -> None:
-        """All that is given beside `node` must be true of it."""
+    def fits(self, node: Node) -> bool:
+        """Whether all that is given beside `node` is true of it."""
         given = self.model_dump(include={"layer", "feature_idx", "cluster_profile_id"}, exclude_none=True)
-        if not given.items() <= reference(node).items():
-            raise Refusal(f"{node.name} is on layer {node.layer}, and is not {given}. Leave out `node`, or the rest.")
+        return given.items() <= reference(node).items()
+
+    def require_fit(self, node: Node) -> None:
+        if not self.fits(node):
+            raise Refusal(
+                f"The layer, feature or cluster given with {node.name} is another. Leave out `node`, or them."
+            )
 
 
 class NodeView(Model):

@@ -63,10 +63,11 @@ def _stand_ins(runner: Runner, design: CircuitDesign, subject: Subject, run: Var
     """For each control set, edits that write its features in place of the members. Each stand-in takes its member's
     activations in `run`, and together they take the members' norm."""
     streams, by_sae = _streams(runner, subject, [sae.dictionary.site for sae in design.ablated], run), []
-    for sae in design.ablated:
+    for sae, edit in zip(design.ablated, run, strict=True):
         adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
         activations = adapter.activations(streams[site])[..., sae.members]
         doses = sign * subject.ablated * adapter.decoded(streams[site], activations, sae.members).norm(dim=-1)
+        streams[site] = runner.coordinates.edited(streams[site], [edit])  # For another SAE on this site.
         by_sae.append(
             [Edit(site, doses, "add", normalize(activations @ adapter.decoder[c], dim=-1)) for c in sae.controls]
         )

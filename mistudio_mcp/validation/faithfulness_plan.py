@@ -1,5 +1,6 @@
 """Choosing the prompts and the controls of a faithfulness test."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,10 @@ class FaithfulnessPlan:
     @property
     def draw(self) -> str:
         """Stored attempts hold this digest, so its form is fixed: a repeat of an old test must not vote again."""
-        sets = [{sae.dictionary.site.layer: sae.controls[n] for sae in self.design.ablated} for n in range(CONTROLS)]
+        sets: list[dict[int, list[int]]] = [defaultdict(list) for _ in range(CONTROLS)]
+        for sae in self.design.ablated:
+            for by_layer, features in zip(sets, sae.controls, strict=True):
+                by_layer[sae.dictionary.site.layer] += features
         return digest(self.prompts, sets)
 
 

@@ -25,6 +25,9 @@ def fixes_since(manifest: StoredManifest, model: "LanguageModel") -> list[str]:
         ),
         "Prompts and counterfactuals of different lengths were lined up at their end alone. Their common start now "
         "stays in place.": len(lengths) > 1,
+        "A direction that two SAEs on one layer both hold was subtracted twice. They are now ablated in turn.": (
+            len({sae.layer for sae in manifest.provenance.saes}) < len(manifest.provenance.saes)
+        ),
         "In half precision, the output and large attention scores were rounded. They are now computed in float32, "
         "and an effect within the noise is not resolved.": model.is_half_precision,
         "Without counterfactuals, criteria were judged also where the answers were only likelier than a uniform "

@@ -133,3 +133,68 @@ def test_two_saes_on_one_layer_go_through_the_loop_and_the_layer_is_then_ambiguo
     assert mined.job("reproduce_validation", manifest_id=result["manifest_id"])["within_tolerance"]
     artifact = {"kind": "circuit", "circuit_id": circuit["id"]}
     assert mined.job("record_steering_samples", artifact=artifact, dials=[1], prompts=["w0a"], max_tokens=2)["current"]
+
+
+def other_sae(mined, data, layer):
+    folder = planted.save_planted_sae(data / f"other{layer}", layer, gain=2)
+    return mined.job("register_sae", model_id=mined.model_id, source=str(folder))["sae_id"]
+
+
+def test_dropping_one_of_two_saes_on_a_layer_leaves_the_other_alone(mined, data):
+    up, down = f"feature:{mined.sae_ids[0]}:0", f"feature:{mined.sae_ids[1]}:3"
+    spare = {"node": f"feature:{other_sae(mined, data, 0)}:1", "feature": {"feature_idx": 1, "strength": 1}}
+    circuit = mined.call(
+        "create_circuit", name="c", members=[*members(up, down), spare], edges=[edge(up, down, sign=-1, rung=2)]
+    )
+    named, kept = {"circuit_id": circuit["id"]}, {"saes": circuit["saes"][:2]}
+    assert "no entry" in mined.refusal("update_circuit", **named, **kept)
+    mined.call("update_circuit", **named, members=circuit["members"][:2])
+    document = mined.call("export_circuit_definition", **named)["definition"]
+    assert mined.call("import_circuit_definition", definition=document)["circuit"]["edges"][0]["sign"] == -1
+    after = mined.call("update_circuit", **named, **kept)
+    assert (after["members"], after["edges"], after["notes"]) == (circuit["members"][:2], circuit["edges"], [])
+    document["edges"][0]["sign"] = "theirs"
+    theirs = mined.call("import_circuit_definition", definition=document)["circuit"]
+    assert (
+        mined.call("export_circuit_definition", circuit_id=theirs["id"])["definition"]["edges"][0]["sign"] == "theirs"
+    )
+
+
+def test_what_was_shown_can_be_edited_or_copied_by_layer_and_feature(mined, data):
+    shown = mined.circuit(mined.sae_ids, WIRED[:1])
+    parts = {part: shown[part] for part in ("members", "edges")}
+    others = [other_sae(mined, data, layer) for layer in (0, 1)]
+    copy = mined.call("create_circuit", name="Copy", saes=[{"sae_id": sae} for sae in others], **parts)
+    assert [copy["edges"][0][end]["node"] for end in ("up", "down")] == [
+        f"feature:{others[0]}:0",
+        f"feature:{others[1]}:3",
+    ]
+    shown["members"][0]["feature"]["feature_idx"] = shown["edges"][0]["up"]["feature_idx"] = 1
+    (moved,) = mined.call("update_circuit", circuit_id=shown["id"], **parts)["edges"]
+    assert moved["up"]["node"] == f"feature:{mined.sae_ids[0]}:1"
+
+
+def test_a_cluster_survives_an_export_however_it_was_named(mined):
+    saved = mined.call("save_cluster_profile", name="c", sae_id=mined.sae_ids[0], members=[{"feature_idx": 0}])["node"]
+    features, down = {"expanded_members": [{"feature_idx": 0}]}, f"feature:{mined.sae_ids[1]}:3"
+    for name, member in [
+        (saved, {"node": saved, "cluster_name": "Nice"}),
+        (saved, {"node": saved, **features}),
+        ("cluster:Spaced ", {"layer": 0, "cluster_name": "Spaced ", **features}),
+        ("cluster:0", {"layer": 0, **features}),
+    ]:
+        parts = {"members": [member, {"node": down}], "edges": [edge(name, down)], "saes": mined.request["layers"]}
+        shown = mined.call("create_circuit", name="c", **parts)
+        shown["members"][0]["expanded_members"].append({"feature_idx": 1})
+        mined.call("update_circuit", circuit_id=shown["id"], members=shown["members"], edges=shown["edges"])
+        document = mined.call("export_circuit_definition", circuit_id=shown["id"])["definition"]
+        again = mined.call("import_circuit_definition", definition=document)["circuit"]
+        assert (again["edges"][0]["up"]["node"], len(again["members"][0]["expanded_members"])) == (name, 2)
+
+
+def test_a_behaviour_of_another_model_retires_the_verdict(agent, study, data):
+    named = {"circuit_id": agent.call("create_circuit", name="c", members=members("mlp:0", "mlp:1"))["id"]}
+    study.measure("run_genetics_protocol", **named)
+    other = wired.study(agent, data / "other", [[], [wire("s", "out")]])
+    moved = agent.call("update_circuit", **named, behavior_id=other.id)
+    assert (moved["model_id"], moved["genetics"]) == (other.model_id, None)

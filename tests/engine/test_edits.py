@@ -28,6 +28,7 @@ PATHS = [
     ("head:0.0", "mlp:2", None),
     ("mlp:0", "mlp:3", None),
     ("head:1.1", "output", None),
+    ("head:3.0", "output", None),
     ("mlp:3", "output", None),
 ]
 ROWS, DONORS = np.random.default_rng(0).integers(3, 60, (2, 3, 12)).tolist()
@@ -38,7 +39,7 @@ ROWS, DONORS = np.random.default_rng(0).integers(3, 60, (2, 3, 12)).tolist()
 def test_a_path_patch_equals_plain_hooks(tmp_path, monkeypatch, family, batch_tokens, first_token):
     """Parallel blocks, shared keys and values, norms on queries, and norms after the attention are among these."""
     monkeypatch.setitem(runner_module.BATCH_TOKENS, "cpu", batch_tokens)
-    paths = [*PATHS, *[("head:1.0", "mlp:1", None)] * (family not in ("neox", "phi"))]
+    paths = [*PATHS, *[(f"head:{n}.0", f"mlp:{n}", None) for n in (1, 3)] * (family not in ("neox", "phi"))]
     ours, expected = patched_paths(families.save_family(tmp_path / family, family), ROWS, DONORS, paths, first_token)
     assert (expected.abs().amax((1, 2)) > 1e-3).all()
     assert torch.allclose(ours, expected, atol=5e-5)

@@ -20,6 +20,7 @@ class Binding:
         self.replaced: set[Dictionary] = set()
         """The new SAEs under whose weights the old numbers mean other features."""
         self._successors: dict[str, Dictionary] = {}
+        self._listed: dict[int, list[Dictionary]] = {}
 
     def registered(self, sae: Dictionary) -> SaeRecord:
         return self._catalog.get(SaeRecord, sae.id)
@@ -28,9 +29,13 @@ class Binding:
         """Members follow to the SAE that takes their layer. Giving an import the one it lacked replaces nothing."""
         unclaimed = list(self._before.saes)
         self.structure.saes = [self._entry(one, unclaimed, f"saes.{number}") for number, one in enumerate(given)]
+        layers = {entry.stated.layer or 0 for entry in self.structure.saes}
+        self._listed = {layer: self.structure.dictionaries_on(layer) for layer in layers}
         for old in {member.node.dictionary for member in self._before.members if member.node.dictionary}:
             options = self.structure.dictionaries_on(old.site.layer)
-            new = self._successors[old.id] = next((sae for sae in options if sae == old or len(options) == 1), old)
+            newcomers = [sae for sae in options if sae not in self._before.dictionaries_on(old.site.layer)]
+            heirs = [sae for sae in options if sae == old] or newcomers
+            new = self._successors[old.id] = heirs[0] if len(heirs) == 1 else old
             weights = old.fingerprint or (self._before.stated(old) or SaeRef()).fingerprint
             if new.fingerprint and not self._continues(weights, self.registered(new)):
                 self.replaced.add(new)
@@ -71,6 +76,11 @@ class Binding:
             self.structure.saes += [] if same else [SaeEntry.of(self._catalog, record)]
             self._successors[sae_id] = same[0] if same else record.dictionary
         return self._successors[sae_id]
+
+    def follow(self, sae_id: str, layer: int) -> None:
+        """A member copied from another circuit goes to the one SAE that `saes` gives its layer."""
+        if len(options := self._listed.get(layer, [])) == 1:
+            self._successors.setdefault(sae_id, options[0])
 
     def settle_model(self, model_id: str | None) -> ModelRecord | None:
         """The one that is named, or else that of the SAEs, the one it had, or the only one that is registered."""

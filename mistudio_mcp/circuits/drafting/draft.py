@@ -78,8 +78,9 @@ def _edges(catalog: Catalog, binding: Binding, before: Structure, given: list[Ed
         up, down = (find(getattr(one, end), f"edges.{number}.{end}") for end in _ENDS)
         same = earlier[members[up].key, members[down].key, one.port]
         same.sort(key=lambda old: (old.positions == "attention") != (one.type == "attention_mediated"))
-        notes = parse(EdgeNotes, _notes(one, same[0].notes if same else EdgeNotes()), f"edges.{number}")
-        edges.append(Connection(up=up, down=down, port=one.port, notes=notes, foreign=same[0].foreign if same else {}))
+        edge = same[0] if same else Connection(up=up, down=down, port=one.port)
+        notes = parse(EdgeNotes, _notes(one, edge.notes), f"edges.{number}")
+        edges.append(edge.model_copy(update={"up": up, "down": down, "sign": one.sign or edge.sign, "notes": notes}))
     return edges
 
 
@@ -89,7 +90,7 @@ def _notes(given: EdgeInput, earlier: EdgeNotes) -> Json:
     if given.rung_language:
         named = (given.type_signals or {}).get("mediating_heads")
         notes = ({"type_signals": {"mediating_heads": named}} if named else {}) | notes
-        return notes | given.model_dump(include={"type", "sign", "position", "weight_prior"}, exclude_none=True)
+        return notes | given.model_dump(include={"type", "position", "weight_prior"}, exclude_none=True)
     # Exports keep a claimed `rung`, so a hand-made one is also marked as a claim.
     notes |= {"claimed_rung": given.rung} if given.rung else {}
-    return notes | given.model_dump(exclude={*_ENDS, "port"}, exclude_none=True)
+    return notes | given.model_dump(exclude={*_ENDS, "port", "sign"}, exclude_none=True)

@@ -39,29 +39,31 @@ class MemberDrafter:
         if member.node.kind == "feature":
             features = [given.feature.model_dump() if given.feature else {"feature_idx": member.node.index}]
         else:
-            is_named_alone = given.cluster_name and not given.cluster_profile_id
-            if not (earlier or given.expanded_members or is_named_alone):
+            if not (earlier or given.expanded_members or given.cluster_name == member.node.cluster_id):
                 member = from_profile(self._catalog.get(ClusterRecord, member.node.cluster_id or ""), member)
             features = given.expanded_members or [feature.model_dump() for feature in member.features]
         known = {f.feature_idx: f.model_dump(exclude_none=True) for f in (earlier.features if earlier else [])}
         completed = [self._feature(member.node.sae, feature, known) for feature in features]
+        if member.node.cluster_id and member.node.cluster_id != member.cluster_name:
+            member.cluster_profile_id = member.node.cluster_id  # An export's edges name it so.
         return member.holding(parse(DocumentMember, member_keys(member, completed), field).features)
 
     def _node(self, given: MemberInput, field: str) -> Node:
+        """What get_circuit showed has both spellings. If they differ and `node` is as it was, the rest was edited."""
+        cluster = given.cluster_profile_id or (given.cluster_name if given.layer is not None else None)
+        keys = NodeRef.model_construct(layer=given.layer, feature_idx=given.index, cluster_profile_id=cluster)
         if given.node:
+            if given.node.startswith("feature:") and given.has_layer_spelling:
+                self._binding.follow(given.node.split(":")[1], given.layer or 0)
             node = parse_node(given.node, self._binding.dictionary, partial(self._cluster, given, field))
-            rest: Json = {
-                "layer": given.layer,
-                "feature_idx": given.index,
-                "cluster_profile_id": given.cluster_profile_id,
-            }
-            NodeRef.model_construct(**rest).require_fit(node)
-            return node
+            if keys.fits(node) or not given.has_layer_spelling or Member(node=node).key not in self._before:
+                keys.require_fit(node)
+                return node
         sae = self._structure.dictionary_on(given.layer or 0, field)
         if given.index is not None:
             return sae.feature(given.index)
         indices = sorted(f["feature_idx"] for f in given.expanded_members or [] if type(f.get("feature_idx")) is int)
-        return sae.cluster(given.cluster_profile_id or given.cluster_name or "+".join(map(str, indices)), ())
+        return sae.cluster(cluster or "+".join(map(str, indices)), ())
 
     def _cluster(self, given: MemberInput, field: str, name: str) -> Node:
         """Without its features. An imported cluster need not be saved here."""

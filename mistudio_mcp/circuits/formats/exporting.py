@@ -38,7 +38,7 @@ def as_measured(circuit: Circuit) -> Structure:
     structure = circuit.structure.model_copy(deep=True)
     structure.members, structure.about.calibration = circuit.members, circuit.calibration
     for edge, link in zip(structure.edges, circuit.links, strict=True):
-        edge.notes = link.measured() if link.standing.attempts else link.stated
+        edge.sign, edge.notes = link.sign, link.measured() if link.standing.attempts else link.stated
     if circuit.faithfulness:
         structure.about.faithfulness = Faithfulness.model_validate(circuit.faithfulness)
     return structure

@@ -124,7 +124,9 @@ def from_definition(definition: CircuitDefinition, known: Sequence[Dictionary]) 
             ref = NodeRef.model_construct(**end.model_dump(include=end.naming_keys))
             ends[side] = index.find(ref, f"edges.{number}.{side}")
             foreign[side] = end.model_dump(exclude={"kind", *end.naming_keys}, exclude_defaults=True)
-        structure.edges.append(Connection(**ends, notes=edge.model_dump(exclude={"up", "down"}), foreign=foreign))
+        notes = edge.model_dump(exclude={"up", "down"})
+        sign = notes.pop("sign") if notes.get("sign") == -1 else 1  # Ours. Another writer may use the key otherwise.
+        structure.edges.append(Connection(**ends, sign=sign, notes=notes, foreign=foreign))
     structure.check_edges()
     return structure
 
@@ -139,9 +141,17 @@ def to_definition(structure: Structure) -> CircuitDefinition:
         keys = {key: value for key, value in reference(node).items() if key != "node"}
         return {**edge.foreign.get(side, {}), **keys, "kind": node.kind}
 
+    def edge_keys(edge: Connection) -> Json:
+        ends = {side: end(edge, side) for side in ("up", "down")}
+        return edge.notes.model_dump() | ends | ({"sign": -1} if edge.sign < 0 else {})
+
+    def is_spare(entry: SaeEntry) -> bool:
+        shares_layer = entry.bound and len(structure.dictionaries_on(entry.bound.site.layer)) > 1
+        return bool(shares_layer) and all(member.node.dictionary != entry.bound for member in structure.members)
+
     document = structure.about.model_dump() | {
-        "saes": [entry.stated for entry in structure.saes],
+        "saes": [entry.stated for entry in structure.saes if not is_spare(entry)],
         "members": [member.foreign | member_keys(member, member.features) for member in structure.members],
-        "edges": [e.notes.model_dump() | {"up": end(e, "up"), "down": end(e, "down")} for e in structure.edges],
+        "edges": list(map(edge_keys, structure.edges)),
     }
     return parse(CircuitDefinition, document, lead=lead)
