@@ -10,7 +10,7 @@ import numpy as np
 from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
 from mistudio_mcp.behaviors.cases import Case
 from mistudio_mcp.behaviors.files import ExampleFile, read_examples
-from mistudio_mcp.behaviors.schemas import MAX_EXAMPLES, Behavior, DefineBehavior, Item
+from mistudio_mcp.behaviors.schemas import MAX_EXAMPLES, Ablation, Behavior, DefineBehavior, Item
 from mistudio_mcp.behaviors.templates import BUILTINS, generate
 from mistudio_mcp.behaviors.tokens import ChatFormat, Speller, token_id
 from mistudio_mcp.cancellation import checkpoint
@@ -176,3 +176,10 @@ def load_behavior(workspace: Workspace, record: BehaviorRecord) -> Behavior:
         return Behavior.model_validate_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise Refusal(f"{path} is missing or damaged. Call define_behavior again.") from error
+
+
+def require_donors(record: BehaviorRecord, ablation: Ablation | None) -> None:
+    if ablation == "counterfactual" and record.counterfactual is None:
+        raise Refusal(
+            f"Behaviour {record.id} has no counterfactuals. Call define_behavior with some, or change `ablation`."
+        )

@@ -8,7 +8,7 @@ from mistudio_mcp.schema import Arguments, Id, Json, Metric, Model, Name, Number
 
 MAX_EXAMPLES = 2000
 
-Ablation = Literal["mean", "resample", "zero"]
+Ablation = Literal["mean", "resample", "zero", "counterfactual"]
 Builtin = Literal["ioi", "greater_than", "induction"]
 Column = Annotated[str, Field(max_length=1000)]
 Text = Annotated[str, Field(max_length=100_000)]

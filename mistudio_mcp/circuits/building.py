@@ -41,7 +41,7 @@ def build(workspace: Workspace, arguments: BuildCircuit) -> CircuitResult:
 def _validated(run: RunView) -> tuple[list[Pair], list[str]]:
     """The strongest edges at rung 2 that fit miStudio's format, and notes on those left out."""
     earned = [(pair, test) for pair in run.shortlisted_or_tested() if (test := pair.standing.earned_by(Rung.VALIDATED))]
-    validated = [pair for pair, _ in sorted(earned, key=lambda item: -item[1].details["effect_size"])]
+    validated = [pair for pair, _ in sorted(earned, key=lambda item: -abs(item[1].details["effect_size"]))]
     if not validated:
         raise Refusal(
             f"No edge of run {run.record.id} is at rung 2. Call {call('validate_circuit_edges', run_id=run.record.id)} "

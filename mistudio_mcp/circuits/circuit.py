@@ -2,104 +2,30 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cached_property
 
 from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.capture.listing import readable_capture
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, from_definition
-from mistudio_mcp.circuits.notes import Attribution, Calibration, EdgeNotes, Position
+from mistudio_mcp.circuits.link import Link
+from mistudio_mcp.circuits.notes import Calibration
 from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, Structure
-from mistudio_mcp.discovery.pairs import edge_type
+from mistudio_mcp.circuits.trials import Trial, trial_by, trials_of
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.graph.claims import Edge, EdgeType, Sign, circuit_claim, edge_claim
-from mistudio_mcp.graph.evidence import Attempt, Rung, Standing, rung_language
+from mistudio_mcp.graph.claims import Edge, circuit_claim, edge_claim
+from mistudio_mcp.graph.evidence import Rung, rung_language
 from mistudio_mcp.graph.nodes import Node, features_by_dictionary, in_order
 from mistudio_mcp.graph.schemas import CandidateKey, ends_of
-from mistudio_mcp.schema import Json, call, rounded
+from mistudio_mcp.graph.standing import Attempt, Standing, Tally
+from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import standings
 from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.manifests import Origin
 from mistudio_mcp.store.records import CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
-
-@dataclass(frozen=True)
-class Link:
-    """One edge of a circuit."""
-
-    edge: Edge
-    connection: Connection
-    claim: str
-    """Empty while an end's SAE or features are unknown here."""
-    standing: Standing
-
-    @property
-    def stated(self) -> EdgeNotes:
-        return self.connection.notes
-
-    @property
-    def rung(self) -> Rung:
-        return self.standing.rung
-
-    @property
-    def claimed_rung(self) -> int | None:
-        claim = max(self.stated.rung, self.stated.claimed_rung or 0)
-        return claim if claim > self.rung else None
-
-    @property
-    def language(self) -> str:
-        """Once the edge has been tested here, the test speaks and the claim does not."""
-        return rung_language(self.rung, None if self.validation else self.claimed_rung)
-
-    @property
-    def sign(self) -> Sign:
-        return 1 if self.rung >= Rung.VALIDATED else self.connection.sign
-
-    @property
-    def type(self) -> EdgeType:
-        return edge_type(self.stated.type, self.standing)
-
-    @property
-    def validation(self) -> Attempt | None:
-        """The test that earned rung 2, or else the latest."""
-        return self.standing.earned_by(Rung.VALIDATED) or next(reversed(self.standing.at(Rung.VALIDATED)), None)
-
-    @property
-    def attribution(self) -> Attempt | None:
-        return next(reversed(self.standing.at(Rung.ATTRIBUTION)), None)
-
-    def measured(self) -> EdgeNotes:
-        """The edge with the rung, the effect and the manifest that this catalog can vouch for."""
-        facts: Json = {
-            "type": self.type,
-            "rung": int(self.rung),
-            "claimed_rung": self.claimed_rung,
-            "tested_and_failed": sorted({*self.stated.tested_and_failed, *self.standing.tested_and_failed}),
-            "effect_size": None,
-            "validation_manifest_ref": None,
-        }
-        if test := self.validation:
-            facts |= {"effect_size": rounded(test.details["effect_size"]), "validation_manifest_ref": test.source_id}
-            if (share := test.details["direct_share"]) is not None:
-                facts["type_signals"] = (self.stated.type_signals or {}) | {"direct_share": rounded(share)}
-            if heads := test.details.get("mediating_heads"):
-                share = test.details["head_share"]
-                signals = {"mediating_heads": heads, "head_share": None if share is None else rounded(share)}
-                facts["type_signals"] = (self.stated.type_signals or {}) | signals
-                numbers = {"mediating_heads": [number for _, number in heads]}
-                facts["position"] = (self.stated.position or Position()).model_copy(update=numbers)
-        if self.stated.validation_manifest_ref not in [attempt.source_id for attempt in self.standing.attempts]:
-            claims = {
-                "claimed_effect_size": self.stated.effect_size,
-                "claimed_manifest_ref": self.stated.validation_manifest_ref,
-            }
-            facts |= {name: value for name, value in claims.items() if value is not None}
-        if gradient := self.attribution:
-            score, consistency = (rounded(gradient.details[key]) for key in ("score", "sign_consistency"))
-            facts["attribution"] = Attribution(score=score, sign_consistency=consistency, method="raw")
-        return self.stated.model_copy(update=facts)
+SHOWN_SUBJECTS = 8
 
 
 class Circuit:
@@ -158,23 +84,32 @@ class Circuit:
         return [self.links[number] for number in sorted(named)]
 
     @property
-    def claim(self) -> str:
+    def digest(self) -> str:
         """What a faithfulness test depends on. Copies of a circuit share one history of attempts."""
         return circuit_claim(self.model.fingerprint if self.model else "", (m.node for m in self.structure.members))
 
     @cached_property
-    def faithfulness_tests(self) -> list[ManifestRecord]:
-        return [self.workspace.catalog.get(ManifestRecord, name) for name in self.record.faithfulness_manifests]
-
-    @cached_property
     def history(self) -> Standing:
         """Every faithfulness attempt on these features, through whichever circuit."""
-        return standings(self.workspace.catalog, [self.claim])[0]
+        return standings(self.workspace.catalog, [self.digest])[0]
 
-    @property
-    def _current_passes(self) -> list[str]:
-        current = self.record.faithfulness_manifests
-        return [a.source_id for a in self.history.attempts if a.passed and a.source_id in current] if current else []
+    @cached_property
+    def faithfulness_tests(self) -> list[Attempt]:
+        """Its own, since the last edit of its structure."""
+        return [test for test in self.history.attempts if test.source_id in self.record.faithfulness_manifests]
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        """The one that decides comes first: one that earns rung 3, or else a pass, its own behaviour, or the latest."""
+
+        def merit(trial: Trial) -> tuple[bool, ...]:
+            return self._earns_rung_3(trial), trial.tally.holds, trial.subject.behavior_id == self.record.behavior_id
+
+        return sorted(trials_of(self.workspace.catalog, self.record, self.history), key=merit)[::-1]
+
+    def _earns_rung_3(self, trial: Trial) -> bool:
+        is_wired = bool(self.links) and not self.loose_members
+        return trial.tally.holds and is_wired and all(n.standing.is_validated_for(trial.subject) for n in self.links)
 
     @property
     def loose_members(self) -> list[Member]:
@@ -185,8 +120,7 @@ class Circuit:
     @cached_property
     def rung(self) -> Rung:
         lowest = min((link.rung for link in self.links), default=Rung.ASSOCIATED)
-        faithful = self._current_passes and self.history.earned_by(Rung.FAITHFUL) and not self.loose_members
-        return Rung.FAITHFUL if lowest == Rung.VALIDATED and faithful else lowest
+        return Rung.FAITHFUL if lowest == Rung.VALIDATED and any(map(self._earns_rung_3, self.trials)) else lowest
 
     @property
     def claimed_rung(self) -> int | None:
@@ -202,18 +136,16 @@ class Circuit:
     def rung_manifest_ids(self) -> list[str]:
         if self.rung < Rung.VALIDATED:
             return []
-        passes = self._current_passes if self.rung == Rung.FAITHFUL else []
+        passes = self.trials[0].own_passes if self.rung == Rung.FAITHFUL else []
         return list(dict.fromkeys([*passes, *(link.validation.source_id for link in self.links if link.validation)]))
 
     @property
     def faithfulness(self) -> Json | None:
-        """The latest test since the last edit of its structure."""
-        if not (tests := self.faithfulness_tests):
+        """The test that decides, or with no full one the latest. None until it has had a test of its own."""
+        if not self.faithfulness_tests:
             return None
-        counted = [attempt for attempt in self.history.attempts if attempt.passed is not None]
-        tally = {"attempts": len(counted), "passes": sum(bool(attempt.passed) for attempt in counted)}
-        failed = [attempt.source_id for attempt in counted if not attempt.passed][-10:]
-        return {**tests[-1].summary, "manifest_ref": tests[-1].id, **tally, "failed_manifests": failed}
+        first, *others = self.trials or [trial_by(self.workspace.catalog, self.faithfulness_tests[-1], Tally(), [])]
+        return first.shown | {"other_subjects": [trial.brief for trial in others[:SHOWN_SUBJECTS]]}
 
     @property
     def genetics(self) -> Json | None:
@@ -281,10 +213,10 @@ class Circuit:
         if self.rung == Rung.VALIDATED:
             if loose := ", ".join(member.title for member in self.loose_members[:20]):
                 return f"Rung 3 needs every member on a validated edge. Join or remove {loose} with update_circuit."
-            if self.faithfulness_tests:
+            if self.faithfulness_tests and self.trials:
                 return (
-                    "Rung 3 needs most full faithfulness tests to pass, which small circuits often don't. Report "
-                    "the figures, or add validated edges into the top members and test again."
+                    "Rung 3 needs most full faithfulness tests on one subject to pass, which small circuits often "
+                    "don't. Report its claim, or add validated edges and test again."
                 )
             return call("run_circuit_faithfulness", circuit_id=self.record.id)
         if any(link.rung < Rung.VALIDATED and not link.validation for link in self.links):
@@ -292,6 +224,8 @@ class Circuit:
                 f"{call('validate_circuit_edges', circuit_id=self.record.id)}. Remove an edge that proves not "
                 "testable, or capture text on which its ends fire together."
             )
+        if any(link.tally.view.undecided and not link.tally.voters for link in self.links):
+            return "Some edges are undecided. Call validate_circuit_edges with this circuit_id and another seed."
         return "Some edges were tested and have not earned rung 2. Report that, or remove them with update_circuit."
 
     @cached_property

@@ -75,6 +75,7 @@ def _retire(revision: Revision, record: CircuitRecord, other_model: bool) -> lis
         retired += ["faithfulness"] if record.faithfulness_manifests or about.faithfulness else []
         retired += ["genetics"] if record.genetics_manifests else []
         record.structure_revision += 1
+        (about.model_extra or {}).pop("claim", None)  # That of an imported document.
         record.faithfulness_manifests, record.genetics_manifests, about.faithfulness = [], [], None
     if restructured or new.strengths() != before.strengths():
         retired += ["calibration"] if about.calibration or record.calibration_manifests else []

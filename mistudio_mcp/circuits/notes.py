@@ -104,6 +104,8 @@ class EdgeNotes(DocumentPart):
     rung: ClaimedRung = 0
     claimed_rung: ClaimedRung | None = Field(default=None, exclude_if=is_none)
     """Ours: a claim that is higher than what has been measured since."""
+    tally: Any = Field(default=None, exclude_if=is_none)
+    """Ours: of its validations."""
     tested_and_failed: list[ClaimedRung] = Field(default_factory=list)
     coactivation: Coactivation | None = None
     weight_prior: float | None = None

@@ -92,6 +92,7 @@ class EdgeInput(Arguments):
     claimed_rung: Unlisted[ClaimedRung] = None
     rung_language: Unlisted[str] = None
     """Marks an edge as get_circuit gave it, whose evidence is then not read."""
+    tally: Unlisted[Json] = None
     tested_and_failed: Unlisted[list[ClaimedRung]] = None
     effect_size: Unlisted[float] = None
     validation_manifest_ref: Unlisted[str] = None
@@ -216,6 +217,8 @@ class CircuitSummary(Model):
     """The lowest of its edges, or 3 once it has also passed a faithfulness test."""
     rung_language: str
     """The strongest wording that the evidence allows."""
+    claim: str
+    """What may be quoted: what it was tested on, how its edges fared, and what it failed."""
     rung_manifest_ids: list[str]
     """The manifests behind rung 2 or 3 (the first 10)."""
     claimed_rung: int | None
@@ -242,13 +245,13 @@ class CircuitResult(Result, CircuitSummary):
     members: list[Json]
     """Each with its `node`. Features and clusters have labels and top tokens."""
     edges: list[Json]
-    """Each with its measured `rung` and `rung_language`, and any `claimed_rung`."""
+    """Each with its measured `rung`, `rung_language` and `tally`, and any `claimed_rung`."""
     next_offset: int | None
     """Set when `members` or `edges` is cut short. Pass it to get_circuit."""
     budget: Json | None
     """Steering defaults."""
     faithfulness: Json | None
-    """The latest test since its structure last changed."""
+    """The test that decides, with its `subject` and `outcome`. With no full test, the latest, and `passed` is null."""
     claimed_faithfulness: Json | None
     """What an imported document says, unverified."""
     calibration: Json | None
@@ -306,6 +309,8 @@ class Slices(Page):
     """The whole circuit's. It says nothing about one slice."""
     parent_rung_language: str
     """Its wording."""
+    parent_claim: str
+    """The whole circuit's."""
     rung_manifest_ids: list[str]
     """The manifests behind it (the first 10)."""
     slices: list[Json]

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from mistudio_mcp.capture.view import SHOWN_TOKENS
-from mistudio_mcp.circuits.circuit import Circuit, Link
+from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.circuits.formats.mistudio import member_keys
+from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.schemas import CircuitResult, Circuits, CircuitSummary, GetCircuit, ListCircuits, SaeInput
 from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.features.interchange import ProfileMember
@@ -46,6 +48,8 @@ def _edge(link: Link) -> Json:
     edge, nodes = link.measured(), {"up": link.edge.up, "down": link.edge.down}
     ends = {end: reference(node) | ({"kind": "cluster"} if node.cluster_id else {}) for end, node in nodes.items()}
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
+    if link.validation:
+        shown["tally"] = edge.tally
     if not link.attribution:  # What a document says was measured is only its claim.
         shown.pop("attribution", None)
     if not link.validation and shown.pop("type_signals", None) and (heads := edge.heads_between(**nodes)):
@@ -68,6 +72,7 @@ def summarize(circuit: Circuit) -> CircuitSummary:
         name=circuit.about.name,
         rung=circuit.rung,
         rung_language=circuit.language,
+        claim=claim_of(circuit),
         rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
         claimed_rung=circuit.claimed_rung,
         n_members=len(circuit.members),

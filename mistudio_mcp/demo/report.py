@@ -64,7 +64,7 @@ def show_edges(console: Console, attribution: Json, validation: Json, reproducti
         facts[name] = f"{counts['passed']} of {counts['tested']} tested edges passed"
     if interval := validation["uplift_interval"]:
         facts["Uplift"] = f"{validation['uplift']:+.2f} (95% interval {interval[0]:+.2f} to {interval[1]:+.2f})"
-    facts["By chance"] = f"at most {validation['expected_by_chance']} of {validation['n_tested']} would pass"
+    facts["Correction"] = f"false discovery rate {validation['fdr_q']:.0%}; {validation['n_undecided']} undecided"
     facts["Manifest"] = validation["manifest_id"]
     if reproduction:
         outcome = "reproduces" if reproduction["within_tolerance"] else "DOES NOT reproduce"
@@ -76,7 +76,7 @@ def show_edges(console: Console, attribution: Json, validation: Json, reproducti
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Type", no_wrap=True)
     table.add_column("Evidence")
-    for edge in sorted(validation["edges"], key=lambda edge: (not edge["passed"], -(edge["effect_size"] or 0))):
+    for edge in sorted(validation["edges"], key=lambda edge: (not edge["passed"], -abs(edge["effect_size"] or 0))):
         earned = edge["passed"] and edge["rung"] >= 2
         table.add_row(
             _unit(edge["up"]),
@@ -108,6 +108,7 @@ def show_circuit(console: Console, circuit: Json, faithfulness: Json, paths: lis
     facts["Evidence"] = ", ".join(
         [f"rung {circuit['rung']}: {circuit['rung_language']}", *circuit["rung_manifest_ids"][:1]]
     )
+    facts["Claim"] = circuit["claim"]
     show_facts(console, f"Circuit: {circuit['name']}", facts)
     for name, path in zip(("Picture", "Page"), paths, strict=True):
         console.print(f"  {name}: {path}", soft_wrap=True)

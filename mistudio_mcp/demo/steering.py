@@ -52,7 +52,6 @@ async def steering_demo(session: Session, capture: Json, theme: str) -> None:
     }
     if band := calibration["calibration"]:
         facts["Band"] = f"onset {band['onset']:.2f}, default {band['sweet_spot']:.2f}, cliff {band['cliff']:.2f}"
-        facts["Probes"] = " ".join(probe["prompt"] for probe in band["probe_set"])
     facts["Manifest"] = (
         f"{calibration['manifest_id']} {'reproduces' if again['within_tolerance'] else 'DOES NOT reproduce'}"
     )

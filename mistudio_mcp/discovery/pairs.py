@@ -15,9 +15,10 @@ from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering,
 from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Edge, EdgeType, edge_claim
-from mistudio_mcp.graph.evidence import Rung, Standing
+from mistudio_mcp.graph.evidence import PASSED_WITHOUT_RUNG, VALIDATED, Rung
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.schemas import CandidateKey, ends_of
+from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.schema import Array, Json, call
 from mistudio_mcp.store.attempts import standings
 from mistudio_mcp.store.events import Columns
@@ -163,6 +164,8 @@ class RunView:
         return Candidate(
             up=self.capture.describe(pair.edge.up),
             down=self.capture.describe(pair.edge.down),
+            port=pair.edge.port,
+            sign=standing.sign or 1,
             type=pair.type,
             type_basis=best[1] if (best := _best_share(standing)) else "mode" if pair.edge.heads else "weights",
             mediating_heads=list(pair.edge.heads) or None,
@@ -174,6 +177,7 @@ class RunView:
             rung=standing.rung,
             rung_language=standing.rung.language,
             rung_manifest_id=earned.source_id if earned else None,
+            tally=standing.tally(Rung.VALIDATED).view if standing.at(Rung.VALIDATED) else None,
             tested_and_failed=standing.tested_and_failed,
         )
 
@@ -185,7 +189,7 @@ def latest_validation(standing: Standing) -> ValidationView | None:
     latest = attempts[-1]
     return ValidationView(
         verdict=standing.verdict(latest),
-        passed=bool(latest.passed),
+        passed=standing.verdict(latest) in (VALIDATED, PASSED_WITHOUT_RUNG),
         effect_size=latest.details["effect_size"],
         direct_share=latest.details["direct_share"],
         manifest_id=latest.source_id,

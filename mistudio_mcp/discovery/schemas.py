@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from mistudio_mcp.graph.claims import EdgeType, Positions
-from mistudio_mcp.graph.schemas import NodeRef, NodeView
+from mistudio_mcp.graph.claims import EdgeType, Port, Positions, Sign
+from mistudio_mcp.graph.schemas import NodeRef, NodeView, TallyView
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 TypeBasis = Literal["mode", "weights", "gradient", "intervention"]
@@ -219,12 +219,16 @@ class Candidate(Model):
     """The unit on the lower layer."""
     down: NodeView
     """The unit on the higher layer."""
+    port: Port | None
+    """Into a head."""
+    sign: Sign
+    """-1 once it has validated as inhibitory."""
     type: EdgeType
     """persistence: the skip connection explains half or more."""
     type_basis: TypeBasis
     """What the type rests on. From weights alone, `computed` says little."""
     mediating_heads: list[tuple[int, int]] | None = Field(default=None, exclude_if=is_none)
-    """Across positions: [layer, head] of those that carry most of the co-firings, the leading one first."""
+    """Across positions: [layer, head] of those seen to link most of the co-firings, the leading one first."""
     typical_distance: int | None = Field(default=None, exclude_if=is_none)
     """Across positions: the median number of tokens between the two, capped at 255."""
     stats: Stats
@@ -241,6 +245,8 @@ class Candidate(Model):
     """The strongest wording that the evidence allows."""
     rung_manifest_id: str | None
     """The manifest that earned rung 2."""
+    tally: TallyView | None = Field(default=None, exclude_if=is_none)
+    """Of its validations, if it has any."""
     tested_and_failed: list[int]
     """[2] if a validation has ever failed."""
 

@@ -12,6 +12,9 @@ from mistudio_mcp.experiments.activations import Activations
 from mistudio_mcp.experiments.donors import Donors
 from mistudio_mcp.graph.placed import PlacedNode
 
+LEAST_REMOVABLE = 0.1
+OR_ZERO = ', or use ablation="zero"'
+
 
 class BehaviorExperiment:
     def __init__(self, runner: Runner, behavior: Behavior, ablation: Ablation, seed: int) -> None:
@@ -35,9 +38,10 @@ class BehaviorExperiment:
         self.donor.record(wanted)
 
     def ablated_values(self, target: Target, ablation: Ablation | None = None, from_start: bool = False) -> Tensor:
-        if (ablation or self.ablation) == "zero":
+        if (kind := ablation or self.ablation) == "zero":
             return self.own[target].new_zeros(()).expand_as(self.own[target])
-        draw = self._donors.mean if (ablation or self.ablation) == "mean" else self._donors.resample
+        donors = self._donors
+        draw = {"mean": donors.mean, "resample": donors.resample, "counterfactual": donors.counterfactual}[kind]
         return draw(self.donor[target], from_start)
 
     def where(self, part: PlacedNode) -> Tensor:
@@ -64,3 +68,17 @@ class BehaviorExperiment:
         scorer, last = self.baseline.scorer, self.model.last_site
         everything = Edit(last, self.own.at(None), "replace", self.ablated_values(last, ablation))
         return float(abs((scorer.clean.score - scorer.outcomes([[everything]])[0].score).mean()) / self.baseline.size)
+
+    def why_nothing_is_removed(self, ablation: Ablation) -> str | None:
+        """For a behaviour that the model shows."""
+        if ablation == "zero" or (share := self.removable_share(ablation)) >= LEAST_REMOVABLE:
+            return None
+        donors, remedy = (
+            ("the counterfactuals keep", "counterfactuals that don't call for the answer")
+            if self.behavior.has_counterfactuals
+            else ("all the prompts share", "counterfactuals")
+        )
+        return (
+            f"{ablation} ablation of everything moves {share:.0%} of the behaviour, under 10%, as it cannot remove "
+            f"what {donors}. Give {remedy}"
+        )

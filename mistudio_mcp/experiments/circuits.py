@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 import numpy as np
 from pydantic import Field
 
+from mistudio_mcp.behaviors.schemas import Ablation
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.experiments.controls import draw_matched
 from mistudio_mcp.experiments.corpus import Sampler
@@ -32,6 +33,11 @@ class CircuitDesign(Model):
     with_sufficiency: bool
     k_nonmembers: int | None
     ablate_all_n: int | None
+    ablation: Ablation = "zero"
+    seed: int = 0
+    """For the donors."""
+    least_ratio: float = 0
+    """What each ratio must reach."""
 
 
 class CircuitPrompt(Model):

@@ -27,6 +27,12 @@ def draw_matched(counts: Array, allowed: Array, support: int, n: int, rng: np.ra
     return sorted(rng.permutation(pool)[:n].tolist())
 
 
+def draw_reserve(counts: Array, allowed: Array, support: int, n: int, rng: np.random.Generator) -> list[int]:
+    """The same, in an order of which every start is a fair draw."""
+    reserve: list[int] = rng.permutation(np.array(draw_matched(counts, allowed, support, n, rng), int)).tolist()
+    return reserve
+
+
 def rank_test(value: float, controls: Array) -> tuple[float, float | None]:
     """The p-value (1 + controls at least as large in magnitude) / (n + 1), and the magnitude that a
     value must exceed for p <= ALPHA, which is None where there are too few controls to get there."""
@@ -34,3 +40,11 @@ def rank_test(value: float, controls: Array) -> tuple[float, float | None]:
     allowed = math.floor(ALPHA * (len(controls) + 1) + 1e-9)
     p_value = (1 + int((magnitudes >= abs(value)).sum())) / (len(controls) + 1)
     return p_value, float(magnitudes[allowed - 1]) if allowed else None
+
+
+def sequential_p(value: float, controls: Array, n_first: int) -> float:
+    """The rank test on the first controls. If the value beats all of those, it is Besag and Clifford's (1991,
+    Biometrika 78(2)) with h = 1: one over the place of the first control that reaches it. More controls can only
+    lower that, so the drawing may stop whenever it suits."""
+    first_reaching = int(np.append(np.abs(controls) >= abs(value), True).argmax())
+    return rank_test(value, controls[:n_first])[0] if first_reaching < n_first else 1 / (1 + first_reaching)

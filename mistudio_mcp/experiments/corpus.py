@@ -10,7 +10,7 @@ from mistudio_mcp.capture.firings import load_firings, usable_tokens
 from mistudio_mcp.capture.links import Links, head_of, load_links
 from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.experiments.controls import draw_matched, non_partners
+from mistudio_mcp.experiments.controls import draw_matched, draw_reserve, non_partners
 from mistudio_mcp.graph.claims import NAMED_HEADS, NAMED_SHARE, Edge, Head
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Array, digest
@@ -127,8 +127,9 @@ class Sampler:
                 window, bool(self.windows.heldout[window]), sources, read, (int(keys[first]), int(queries[first]))
             )
 
-    def controls(self, edge: Edge, n: int, rng: np.random.Generator) -> list[int]:
-        """Upstream features that fire about as often as the edge's, and are no partners of its target."""
+    def controls(self, edge: Edge, n: int, rng: np.random.Generator, n_reserve: int = 0) -> list[int]:
+        """Upstream features that fire about as often as the edge's, and are no partners of its target. The reserve
+        follows them, and is matched more loosely."""
         upstream, downs = self._firings(edge.up.sae), self.tokens(edge.down)
         if edge.positions == "attention":
             links = self._between(edge.up.layer, edge.down.layer)
@@ -136,7 +137,10 @@ class Sampler:
         cofirings = np.bincount(upstream.by_token[downs].indices, minlength=len(upstream.counts))
         allowed = non_partners(upstream.counts, cofirings, len(downs), len(self._token_index))
         allowed[list(edge.up.indices)] = False
-        return draw_matched(upstream.counts, allowed, len(self.tokens(edge.up)), n, rng)
+        support = len(self.tokens(edge.up))
+        first = draw_matched(upstream.counts, allowed, support, n, rng)
+        allowed[first] = False
+        return first + (draw_reserve(upstream.counts, allowed, support, n_reserve, rng) if n_reserve else [])
 
     def cofire_rate(self, edge: Edge) -> float | None:
         """How often the downstream unit fires where the upstream one does, or on the queries linked to there."""

@@ -76,6 +76,9 @@ class Donors:
     def resample(self, values: Tensor, from_start: bool) -> Tensor:
         return values.flatten(0, 1)[self._cells(list(enumerate(self._drawn)), from_start)[self._own.example]]
 
+    def counterfactual(self, values: Tensor, from_start: bool) -> Tensor:
+        return values.flatten(0, 1)[self._cells([(number, number) for number in self._own.example], from_start)]
+
     @cached_property
     def _in_prompts(self) -> Tensor:
         width, items = len(self._donor.positions), [self._items[number] for number in self._own.example]

@@ -13,6 +13,10 @@ from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Model
 
 SHOWN_CONTEXT = 24
+MOST_NULLS = 1000
+COMBINED = 4
+"""So many unrelated features make one null, once they have all served alone."""
+LEAST_TO_COMBINE = 8
 
 
 class EdgeDesign(Model):
@@ -21,9 +25,25 @@ class EdgeDesign(Model):
     kept_activations: list[float]
     """What is left of each upstream feature: 0, or its corpus mean."""
     null_features: list[int]
+    """In the order of use. Further nulls are made from `null_seed`."""
+    null_seed: int = 0
     scale: float
     mediating_heads: list[Head] | None = None
     """Set for an edge across positions."""
+
+    @property
+    def edge(self) -> Edge:
+        return Edge(self.up, self.down, None, "same" if self.mediating_heads is None else "attention")
+
+    @property
+    def combines(self) -> bool:
+        return len(self.null_features) >= LEAST_TO_COMBINE
+
+    def null_kinds(self, n: int) -> dict[str, int]:
+        """What the first `n` nulls are."""
+        made = "combinations" if self.combines else "random_directions"
+        counts = {"features": min(n, len(self.null_features)), made: n - len(self.null_features)}
+        return {kind: count for kind, count in counts.items() if count > 0}
 
 
 class EdgePrompt(Model):
@@ -71,7 +91,8 @@ def draw_design(sampler: Sampler, edge: Edge, n_nulls: int, keeps_mean: bool, rn
         up=edge.up,
         down=edge.down,
         kept_activations=[mean * keeps_mean for mean in sampler.corpus_means(edge.up)],
-        null_features=sampler.controls(edge, n_nulls, rng),
+        null_features=sampler.controls(edge, n_nulls, rng, MOST_NULLS - n_nulls),
+        null_seed=int(rng.integers(2**31)),
         scale=sampler.scale(edge.down),
         mediating_heads=list(edge.heads or sampler.leading_heads(edge)) if edge.positions == "attention" else None,
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import get_args
 
 import numpy as np
 import torch
@@ -16,8 +15,10 @@ from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, Knockout, Lab
 from mistudio_mcp.genetics.results import Allele, AllelicSeries, Dip
 from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.intervals import mean_interval
+from mistudio_mcp.schema import Array
 
 CORRELATION = 0.8
+BY_SEVERITY: tuple[Ablation, ...] = ("mean", "resample", "zero")
 
 _EXPLANATIONS = {
     "mean": "the dropped singular vectors may carry a contrast that the mean keeps, or the truncation leaves the data",
@@ -27,8 +28,10 @@ _EXPLANATIONS = {
 
 
 def measure_series(lab: Lab, members: Sequence[Component], rank: int | None) -> AllelicSeries:
-    everything, kinds = frozenset(parts_of(members)), get_args(Ablation)
-    effects = dict(zip(kinds, lab.effects([Knockout(everything, ablation=kind) for kind in kinds]), strict=True))
+    everything, kinds = frozenset(parts_of(members)), BY_SEVERITY
+    effects = dict[str, Array](
+        zip(kinds, lab.effects([Knockout(everything, ablation=kind) for kind in kinds]), strict=True)
+    )
     # Each head and MLP is reduced on its own, and a group's features and neurons together.
     features = [[part for part in member.parts if part.node.kind in ("feature", "neuron")] for member in members]
     blocks = [*([p] for p in parts_of(members) if p.node.kind not in ("feature", "neuron")), *filter(None, features)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mistudio_mcp.genetics.components import Component, parts_of
-from mistudio_mcp.genetics.e_values import e_value, e_value_of_interval, risk_ratio, standardized_difference
+from mistudio_mcp.genetics.e_values import e_value, e_value_of_interval, risk_ratio, spoken, standardized_difference
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab, without
 from mistudio_mcp.genetics.rescue import deciding_rescues
 from mistudio_mcp.genetics.results import ConfoundingSensitivity, Sensitivity
@@ -19,7 +19,9 @@ def measure_sensitivity(lab: Lab, members: Sequence[Component]) -> ConfoundingSe
     rescues = deciding_rescues(lab, members)
     # Where the examples barely differ, a trifling effect is many standard deviations.
     is_notable = abs(necessity.difference) >= NEGLIGIBLE * lab.size
-    reason = f"the E-value of the necessity effect is {necessity.e_value_ci:.3g} at its confidence limit; 2 is needed"
+    reason = (
+        f"the E-value of the necessity effect is {spoken(necessity.e_value_ci)} at its confidence limit; 2 is needed"
+    )
     if not is_notable:
         reason = "ablating all members moves the behaviour by under 5%, so there is no effect to defend"
     elif necessity.difference < 0:

@@ -8,6 +8,12 @@ from mistudio_mcp.intervals import Interval
 from mistudio_mcp.schema import Array
 
 LARGEST_D = 50
+LARGEST_SPOKEN = 100
+"""Beyond this, an E-value says only that the examples barely differ."""
+
+
+def spoken(value: float) -> str:
+    return f"over {LARGEST_SPOKEN}" if value > LARGEST_SPOKEN else f"{value:.3g}"
 
 
 def e_value(risk_ratio: float) -> float:

@@ -1,11 +1,9 @@
 """Why nothing that is measured on a behaviour would mean anything."""
 
-from mistudio_mcp.behaviors.schemas import Ablation
-from mistudio_mcp.genetics.lab import MAJOR, NEGLIGIBLE, Lab
+from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
 from mistudio_mcp.graph.evidence import UNRESOLVED
 
 LEAST_EXAMPLES = 8
-OR_ZERO = ', or use ablation="zero"'
 
 
 def of_behavior(lab: Lab) -> str | None:
@@ -21,18 +19,3 @@ def of_behavior(lab: Lab) -> str | None:
             'Register the model with dtype="float32", or give more examples'
         )
     return None
-
-
-def of_ablation(lab: Lab, ablation: Ablation) -> str | None:
-    """For a behaviour that the model shows."""
-    if ablation == "zero" or (share := lab.removable_share(ablation)) >= MAJOR:
-        return None
-    donors, remedy = (
-        ("the counterfactuals keep", "counterfactuals that don't call for the answer")
-        if lab.behavior.has_counterfactuals
-        else ("all the prompts share", "counterfactuals")
-    )
-    return (
-        f"{ablation} ablation of everything moves {share:.0%} of the behaviour, under 10%, as it cannot remove what "
-        f"{donors}. Give {remedy}"
-    )

@@ -1,9 +1,10 @@
 """Running criteria in a lab."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
+from mistudio_mcp.experiments.behavior import OR_ZERO
 from mistudio_mcp.genetics import obstacles, results
 from mistudio_mcp.genetics.alleles import measure_series
 from mistudio_mcp.genetics.components import Component
@@ -58,9 +59,9 @@ def _obstacles(lab: Lab, names: Sequence[Criterion]) -> dict[Criterion, str | No
     """The allelic series runs every ablation, whichever was asked for."""
     if obstacle := obstacles.of_behavior(lab):
         return dict.fromkeys(names, obstacle)
-    of_ablation = cache(partial(obstacles.of_ablation, lab))
+    of_ablation = cache(lab.why_nothing_is_removed)
     found: dict[Criterion, str | None] = {}
     for name in names:
-        ablation, alternative = ("mean", "") if name == "allelic_series" else (lab.ablation, obstacles.OR_ZERO)
+        ablation, alternative = ("mean", "") if name == "allelic_series" else (lab.ablation, OR_ZERO)
         found[name] = why + alternative if (why := of_ablation(ablation)) else None
     return found

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from mistudio_mcp.assets.nodes import labels_now, require_in_model, resolve_node, sae_of_model
+from mistudio_mcp.behaviors.drafting import require_donors
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.genetics.components import Component, parts_of
@@ -79,6 +80,7 @@ def screened_kinds(arguments: Screen) -> list[ScreenedKind]:
 def resolve_screen(workspace: Workspace, arguments: Screen) -> Study:
     catalog = workspace.catalog
     behavior = catalog.get(BehaviorRecord, arguments.behavior_id)
+    require_donors(behavior, arguments.ablation)
     model, saes = catalog.get(ModelRecord, behavior.model_id), []
     if "feature" in screened_kinds(arguments):
         ids = arguments.sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
@@ -91,6 +93,7 @@ def resolve_screen(workspace: Workspace, arguments: Screen) -> Study:
 
 def resolve(workspace: Workspace, options: Options, pairwise: bool = False) -> Study:
     behavior = workspace.catalog.get(BehaviorRecord, options.behavior_id)
+    require_donors(behavior, options.ablation)
     model = workspace.catalog.get(ModelRecord, behavior.model_id)
     circuit = Circuit.load(workspace, options.circuit_id) if options.circuit_id else None
     _require_affordable(len(circuit.members if circuit else options.components or []), pairwise, behavior, model)

@@ -306,7 +306,8 @@ class ProtocolVerdict(Model):
     not_testable: list[str]
     """Criteria that could not be tested."""
     strengthens: list[Json]
-    """The tier transitions for which these results add evidence, each with the criteria that passed."""
+    """The tier transitions for which these results add evidence, each with the criteria that passed. None is listed
+    from the first one with a failed criterion on."""
     criteria: dict[str, Json]
     """By name: each as its own tool reports it."""
 

@@ -10,7 +10,8 @@ from mistudio_mcp.assets.provenance import Delta, load_runner, runner_for
 from mistudio_mcp.behaviors.drafting import load_behavior
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.genetics import obstacles, results
+from mistudio_mcp.experiments.behavior import OR_ZERO
+from mistudio_mcp.genetics import results
 from mistudio_mcp.genetics.components import parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
 from mistudio_mcp.genetics.payload import StudyRecord
@@ -57,8 +58,8 @@ def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
         advice = f"It is open whether the model shows this behaviour: {why}."
     elif not lab.baseline.shown:
         advice = "The model does not show this behaviour, so these effects are of nothing in particular."
-    elif obstacle := obstacles.of_ablation(lab, lab.ablation):
-        advice = f"These effects say little: {obstacle}{obstacles.OR_ZERO}."
+    elif obstacle := lab.why_nothing_is_removed(lab.ablation):
+        advice = f"These effects say little: {obstacle}{OR_ZERO}."
     elif not notable:
         advice = "No single component costs 5% of the behaviour. Try groups of them, or other kinds."
     fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, named)

@@ -1,7 +1,9 @@
 """What may be said of each finding, and of all six together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from itertools import takewhile
 
+from mistudio_mcp.genetics.e_values import LARGEST_SPOKEN, spoken
 from mistudio_mcp.genetics.results import (
     AllelicSeries,
     ConfoundingSensitivity,
@@ -11,6 +13,7 @@ from mistudio_mcp.genetics.results import (
     Rescue,
 )
 from mistudio_mcp.genetics.schemas import CODES, Criterion
+from mistudio_mcp.schema import Json
 
 TITLES: dict[Criterion, str] = {
     "epistasis": "Epistasis",
@@ -44,10 +47,11 @@ def language_of(name: Criterion, finding: Finding) -> str:
     if isinstance(finding, InstrumentValidity) and finding.status == "pass":
         clauses.append(_of_estimates(finding))
     if isinstance(finding, ConfoundingSensitivity) and (effect := finding.necessity):
-        clauses.append(f"E-value = {effect.e_value:.3g} ({effect.e_value_ci:.3g} at the confidence limit)")
+        limit, verb = spoken(effect.e_value_ci), "=" if effect.e_value <= LARGEST_SPOKEN else "is"
+        clauses.append(f"E-value {verb} {spoken(effect.e_value)} ({limit} at the confidence limit)")
         if finding.status == "pass":
             rise = " the rise that ablation brings" if effect.difference < 0 else " the effect"
-            clauses.append(f"a confounder of strength {effect.e_value_ci:.3g} is required to explain{rise} away")
+            clauses.append(f"a confounder of strength {limit} is required to explain{rise} away")
         elif effect.e_value_ci < 2:
             clauses.append("the finding is sensitive to unmeasured confounding")
     if isinstance(finding, AllelicSeries) and finding.status == "pass":
@@ -83,9 +87,15 @@ def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion])
         skipped=list(skipped),
         not_testable=[name for name, finding in findings.items() if finding.status == "not_testable"],
         language=" ".join([*sentences, "This awards no tier and moves no rung."]),
-        strengthens=[
-            {"transition": transition, "criteria": [CODES[name] for name in names if name in passed]}
-            for transition, names in TRANSITIONS.items()
-            if passed.intersection(names)
-        ],
+        strengthens=_strengthened(passed, {name for name, finding in findings.items() if finding.status == "fail"}),
     )
+
+
+def _strengthened(passed: Set[Criterion], failed: Set[Criterion]) -> list[Json]:
+    """A tier stands on those below it, so a failure stops its own transition and all later ones."""
+    open_transitions = takewhile(lambda item: failed.isdisjoint(item[1]), TRANSITIONS.items())
+    return [
+        {"transition": transition, "criteria": [CODES[name] for name in names if name in passed]}
+        for transition, names in open_transitions
+        if not passed.isdisjoint(names)
+    ]

@@ -15,7 +15,7 @@ EdgeType = Literal["computed", "persistence", "attention_mediated"]
 Head = tuple[int, int]
 """A layer and a head's number."""
 NAMED_HEADS, NAMED_SHARE = 3, 0.5
-"""An edge names up to so many heads, each with this share of the co-firings that the leading one carries."""
+"""An edge names up to so many heads, each with this share of the co-firings that the leading one links."""
 
 
 @dataclass(frozen=True)

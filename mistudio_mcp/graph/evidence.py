@@ -1,25 +1,26 @@
-"""The evidence ladder: how an edge's rung follows from its history, and how rungs are worded.
+"""The evidence ladder: its thresholds, and how rungs and outcomes are worded.
 
 This module alone holds causal words. Everything else quotes it.
 """
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
 
 ALPHA = 0.05
 MIN_NULL_SAMPLES = 19  # The fewest with which a rank test can reach ALPHA.
 MIN_PROMPTS = 5
 DEFAULT_SIGN_FRACTION = 0.8
 DEFAULT_MIN_EFFECT = 0.05
+LEAST_RATIO = 0.5
+"""The necessity and the sufficiency that rung 3 needs."""
 ROUNDING_FLOOR = 1e-4
 """A change under this share of the clean activation is taken for floating-point noise."""
 
 VALIDATED = "validated"
 NOT_VALIDATED = "tested, did not validate"
 PASSED_WITHOUT_RUNG = "passed, but earns no rung"
+UNDECIDED = "undecided"
 CLAIMED = "claimed, not verified here"
 NOT_TESTABLE = "not testable"
 UNRESOLVED = "not resolved at this precision"
@@ -56,66 +57,8 @@ class Rung(IntEnum):
         )[self]
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One test of one edge for one rung."""
-
-    rung: Rung
-    source_id: str
-    """The manifest or task that holds it."""
-    draw: str
-    """A digest of the prompts and controls. The same draw gives the same measurements."""
-    passed: bool | None
-    """Under the caller's thresholds. None for a score with too few prompts or controls to be judged."""
-    meets_defaults: bool
-    """Whether the measurements pass the default thresholds."""
-    strict: bool
-    """Whether the caller's thresholds were at least as strict as the defaults."""
-    details: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Standing:
-    """What an edge's attempts, oldest first, add up to."""
-
-    attempts: Sequence[Attempt]
-
-    def at(self, rung: Rung) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if attempt.rung == rung]
-
-    def earned_by(self, rung: Rung) -> Attempt | None:
-        """The first strict pass that gave passes a majority. Later failures demote nothing.
-
-        Neither loose thresholds nor repeats can pad that majority: a pass counts only if it
-        also meets the defaults, and a draw that gives the same outcome again counts once.
-        """
-        tally: set[tuple[str, bool]] = set()
-        for attempt in (attempt for attempt in self.at(rung) if attempt.passed is not None):
-            counts = bool(attempt.passed and attempt.meets_defaults)
-            tally.add((attempt.draw, counts))
-            if counts and attempt.strict and 2 * sum(passed for _, passed in tally) > len(tally):
-                return attempt
-        return None
-
-    @property
-    def rung(self) -> Rung:
-        return max((rung for rung in Rung if self.earned_by(rung)), default=Rung.ASSOCIATED)
-
-    def verdict(self, attempt: Attempt) -> str:
-        """How one of this edge's validations is worded."""
-        if not attempt.passed:
-            return NOT_VALIDATED
-        return VALIDATED if attempt.meets_defaults and self.rung >= Rung.VALIDATED else PASSED_WITHOUT_RUNG
-
-    @property
-    def tested_and_failed(self) -> list[int]:
-        """[2] once a validation has failed. A weak gradient is no failed test: it misses real edges."""
-        failed = any(not attempt.passed for attempt in self.at(Rung.VALIDATED))
-        return [int(Rung.VALIDATED)] if failed else []
-
-
-def at_least_as_strict_as_defaults(sign_fraction: float, min_effect: float) -> bool:
-    return sign_fraction >= DEFAULT_SIGN_FRACTION and min_effect >= DEFAULT_MIN_EFFECT
+def at_least_as_strict_as_defaults(sign_fraction: float, min_effect: float, fdr_q: float) -> bool:
+    return sign_fraction >= DEFAULT_SIGN_FRACTION and min_effect >= DEFAULT_MIN_EFFECT and fdr_q <= ALPHA
 
 
 def disclosure(positions: Iterable[str]) -> str:
@@ -143,3 +86,7 @@ def language_warning(text: str, rung: Rung) -> str | None:
 def describe_failure(error: BaseException) -> str:
     """A library's error as text that keeps the language rule."""
     return _CAUSAL_WORD.sub("[...]", f"{type(error).__name__}: {error}"[:1500])
+
+
+def faithfulness_outcome(passed: bool | None) -> str:
+    return "reported, earns no rung" if passed is None else "passed" if passed else "failed"

@@ -58,6 +58,15 @@ class NodeView(Model):
     """The tokens that hold most of its activation."""
 
 
+class TallyView(Model):
+    passes: int
+    """Distinct tests that passed, with one sign."""
+    tests: int
+    """Distinct tests that count. The rung holds while more than half have passed."""
+    undecided: int
+    """Others, which passed alone and missed the correction."""
+
+
 def reference(node: Node) -> Json:
     """The keys by which a result names a node. An argument takes them back."""
     unit: Json = {"feature": {"feature_idx": node.index}, "cluster": {"cluster_profile_id": node.cluster_id}}

@@ -8,6 +8,9 @@ from mistudio_mcp.schema import Json
 from mistudio_mcp.steering.facts import FACTS
 from mistudio_mcp.steering.schemas import Probe
 
+_BROKEN = ("ThecapitalofFranceisParisislocatedinthethecapitalofof", "Jupiter" * 12)
+"""Answers to the first facts."""
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -44,8 +47,8 @@ class Hearing:
             raise Unreliable("a reply of the judge could not be read as a verdict")
         return verdict
 
-    def examine(self) -> None:
-        """Wrong answers too, so that a judge that always agrees is caught."""
+    def examine(self, with_broken_text: bool = True) -> None:
+        """Wrong answers too, so that a judge that always agrees is caught, and so is one that only seeks the word."""
         known = [(Answer(f.question, f.answer, f.stating(f.answer)), True) for f in FACTS[:5]]
         known += [(Answer(f.question, f.answer, f.stating(f.wrong)), False) for f in FACTS[:4]]
         known.append((Answer(FACTS[4].question, FACTS[4].answer, "of the of the of the of the"), False))
@@ -54,6 +57,9 @@ class Hearing:
                 f"of 5 right and 5 wrong answers, the judge rejected {sum(missed)} right ones and accepted "
                 f"{len(missed) - sum(missed)} wrong ones"
             )
+        broken = [Answer(FACTS[n].question, FACTS[n].answer, text) for n, text in enumerate(_BROKEN)]
+        if with_broken_text and any(map(self.is_correct, broken)):
+            raise Unreliable("the judge accepted broken text that contains the right answer")
 
     @property
     def rows(self) -> list[Json]:

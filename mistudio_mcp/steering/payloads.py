@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from pydantic import Field
+
 from mistudio_mcp.graph.nodes import Dictionary, Node
 from mistudio_mcp.graph.schemas import reference
 from mistudio_mcp.schema import Json, Model
-from mistudio_mcp.steering.schemas import Transcript
+from mistudio_mcp.steering.schemas import Probe, Transcript
 from mistudio_mcp.store.manifests import Payload
 
 
@@ -41,8 +43,20 @@ class Transcripts(Steered):
     strengths: list[Strength]
 
 
+class SearchRules(Model):
+    """The defaults are what a manifest without them ran with."""
+
+    n_fresh: int = 0
+    answer_tokens: int = 80
+    examines_broken_text: bool = False
+
+
 class DialSearch(Steered):
     steps: list[Json]
+    confirmations: list[Json] = Field(default_factory=list)
+    fresh_probes: list[Probe] = Field(default_factory=list)
+    """In the order of each confirmation's outputs."""
+    rules: SearchRules = SearchRules()
     probes: list[Json]
     drift: list[Json]
     verdicts: list[Json]

@@ -9,12 +9,16 @@ import numpy as np
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.views import top_tokens
 from mistudio_mcp.schema import Json
-from mistudio_mcp.steering.facts import FACTS
+from mistudio_mcp.steering.facts import QUESTIONS
 from mistudio_mcp.steering.judge import Answer, Hearing, Judge, Unreliable
+from mistudio_mcp.steering.local_judge import is_broken
 from mistudio_mcp.steering.schemas import Probe
 
-SPARE = 5
-BANK_ROUND = 14
+SPARE = 20
+BANK_ROUND = 30
+FEWEST_SEARCHED = 3
+MOST_REJECTED = 0.2
+"""The share of plainly right answers that a judge may reject."""
 LEAST_CONFIDENCE = 0.75
 """An answer that the model barely prefers flips under any push, and would put the cliff at the onset."""
 
@@ -56,42 +60,59 @@ def rounds(
 
     yield "given", list(given)
     yield "judge", list(filter(is_neutral, judge.propose(n + SPARE, theme[:200], seed)))
-    facts = (FACTS[index] for index in np.random.default_rng(seed).permutation(len(FACTS)))
-    bank = list(filter(is_neutral, (Probe(prompt=fact.question, expected=fact.answer) for fact in facts)))
+    questions = [Probe(prompt=prompt, expected=expected) for prompt, expected in QUESTIONS.items()]
+    bank = list(filter(is_neutral, (questions[n] for n in np.random.default_rng(seed).permutation(len(questions)))))
     yield from (("bank", bank[start : start + BANK_ROUND]) for start in range(0, len(bank), BANK_ROUND))
 
 
 @dataclass
 class ProbeChoice:
     probes: list[Probe] = field(default_factory=list)
+    """For the search."""
+    fresh: list[Probe] = field(default_factory=list)
+    """For confirming its result. They need not be firm, since the facts that a user meets are not."""
     tried: list[Json] = field(default_factory=list)
 
     def fill(
         self,
         n: int,
+        n_fresh: int,
         candidates: Iterator[tuple[str, list[Probe]]],
         answer: Callable[[list[Probe]], list[str]],
         confidence: Callable[[str, str, str], float],
         hearing: Hearing,
     ) -> None:
-        """A generated answer may itself be false, so the unsteered model must give it plainly and firmly."""
-        for source, probes in candidates:
-            for probe, baseline in zip(probes, answer(probes) if probes else [], strict=True):
-                if any(probe.prompt == row["prompt"] for row in self.tried):
-                    continue
-                row = probe.model_dump() | {"source": source, "unsteered_output": baseline, "used": False}
-                self.tried.append(row)
-                match = stated(baseline, probe.expected)
-                if source != "given" and not (
-                    match and confidence(probe.prompt, baseline[: match.start()], match[0]) >= LEAST_CONFIDENCE
-                ):
-                    continue
-                if hearing.is_correct(Answer(probe.prompt, probe.expected, baseline)):
-                    row["used"] = True
-                    self.probes.append(probe)
-                elif match:
-                    raise Unreliable(
-                        f"the judge rejected the unsteered {baseline[:100]!r}, which contains the expected answer"
-                    )
-                if len(self.probes) == n:
-                    return
+        """A generated answer may itself be false, so the unsteered model must give it plainly."""
+        rejected, n_given = [], 0
+        answered = ((s, *pair) for s, own in candidates if own for pair in zip(own, answer(own), strict=True))
+        for source, probe, baseline in answered:
+            if any(probe.prompt == row["prompt"] for row in self.tried):
+                continue
+            self.tried.append(probe.model_dump() | {"source": source, "unsteered_output": baseline})
+            match = stated(baseline, probe.expected)
+            is_searched = len(self.probes) < n and (
+                source == "given"
+                or (match and confidence(probe.prompt, baseline[: match.start()], match[0]) >= LEAST_CONFIDENCE)
+            )
+            if not is_searched and not (match and len(self.fresh) < n_fresh):
+                continue
+            if hearing.is_correct(Answer(probe.prompt, probe.expected, baseline)):
+                (self.probes if is_searched else self.fresh).append(probe)
+                n_given += source == "given"
+            elif match and not is_broken(baseline):
+                rejected.append(baseline)
+            if (len(self.probes), len(self.fresh)) == (n, n_fresh):
+                break
+        self._share(max(n_given, FEWEST_SEARCHED), n_fresh)
+        if len(rejected) > MOST_REJECTED * (len(rejected) + len(self.probes) + len(self.fresh)):
+            raise Unreliable(
+                f"the judge rejected the unsteered {rejected[0][:100]!r}, which contains the expected answer"
+            )
+
+    def _share(self, kept: int, n_fresh: int) -> None:
+        """Where the model knows few, the search does not take most of them."""
+        while len(self.probes) > kept and len(self.fresh) < min(n_fresh, len(self.probes)):
+            self.fresh.append(self.probes.pop())
+        searched, fresh = ({probe.prompt for probe in probes} for probes in (self.probes, self.fresh))
+        for row in self.tried:
+            row |= {"used": row["prompt"] in searched, "fresh": row["prompt"] in fresh}

@@ -24,7 +24,7 @@ from mistudio_mcp.steering.band import MAX_DIAL
 
 MAX_DIALS = 16
 MAX_PROMPTS = 32
-MAX_PROBES = 10
+MAX_PROBES = 20
 ANSWER_TOKENS = 80
 
 Status = Literal["calibrated", "no_band", "judge_unreliable", "no_usable_probes"]
@@ -150,8 +150,8 @@ class Calibrate(Arguments):
     """From list_circuits."""
     step_budget: int = Field(default=10, ge=2, le=40)
     """Dials to judge."""
-    probe_count: int = Field(default=3, ge=1, le=MAX_PROBES)
-    """Probes to generate."""
+    probe_count: int = Field(default=8, ge=1, le=MAX_PROBES)
+    """Probes for the search. Up to 50 others confirm its result."""
     probes: Annotated[list[Probe], Field(min_length=1, max_length=MAX_PROBES)] | None = None
     """Your own, in place of those."""
     margin: float = Field(default=0.15, ge=0, le=MAX_DIAL)
@@ -164,23 +164,39 @@ class Calibrate(Arguments):
     """The model there, or a local judge's hub id."""
 
 
+class Confirmation(Model):
+    dial: Number
+    """The default dial."""
+    held: int
+    """Probes that the search never saw, and that were still answered rightly."""
+    n: int
+    """All such probes."""
+    share: Number
+    """held / n."""
+    interval: tuple[Number, Number]
+    """95%, Wilson's."""
+
+
 class Band(Model):
     onset: Number
     """The least dial that moves the output."""
     sweet_spot: Number
     """The default dial: the cliff less the margin, and at least the onset."""
     cliff: Number
-    """The greatest dial found to keep every probe right, below the first that does not."""
+    """The greatest dial found to keep every probe right, below the first that does not. It is lowered if fresh
+    probes fail at the default dial."""
     cliff_reached: bool
     """False: the probes held up to dial 2, so no cliff was found."""
     first_failure: Number | None
-    """The least dial found to break a probe. The true cliff lies between `cliff` and this."""
+    """The least dial found to break a probe of the search, or too many fresh ones."""
     non_monotone: bool
     """Whether the probes held again above a failure."""
     provisional: bool = True
-    """It rests on a few probes and on this copy of the model."""
+    """It rests on a sample of facts and on this copy of the model."""
     probe_set: list[Json]
     """The probes used. Long ones are left to the manifest."""
+    confirmation: Confirmation | None
+    """Null if the model answers no probe beyond those."""
     judge_metric_id: str
     """The judge."""
     step_budget: int
@@ -206,6 +222,8 @@ class Calibrated(Result):
     """Which judge was asked."""
     steps: list[Json]
     """Each dial judged, with how many probes were right."""
+    confirmations: list[Json]
+    """The same for each default dial that was tried on fresh probes."""
     replaced_probes: list[str]
     """Those of yours that the unsteered model could not answer."""
 

@@ -1,8 +1,12 @@
 """The catalog's schema. Add migrations at the end, and never edit a released one."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 
 from sqlite_utils import Database, Migrations
+
+from mistudio_mcp.graph.subjects import Subject
 
 migrations = Migrations("catalog")
 
@@ -61,3 +65,33 @@ def v2_saes_are_not_named_by_layer(db: Database) -> None:
             sae_ids = list(record.pop("bindings").values())
             record |= {"sae_ids": sae_ids, "model_id": records[sae_ids[0]]["model_id"] if sae_ids else None}
         db.execute("UPDATE records SET body = ? WHERE id = ?", [json.dumps(record), record_id])
+
+
+@migrations()
+def v3_tests_have_subjects(db: Database) -> None:
+    """A stored faithfulness test keeps its verdict. It counts for rung 3 if it was full and its ratios reach 0.5."""
+    db.execute("CREATE TABLE subjects (id TEXT PRIMARY KEY, name TEXT NOT NULL, examples TEXT NOT NULL)")
+    db.execute("ALTER TABLE attempts ADD COLUMN subject TEXT")
+    db.execute("ALTER TABLE attempts ADD COLUMN undecided INTEGER NOT NULL DEFAULT 0")
+    query = "SELECT attempts.id, passed, body FROM attempts JOIN records ON records.id = source_id WHERE rung = 3"
+    for attempt_id, passed, manifest in db.execute(query).fetchall():
+        test = json.loads(manifest)["summary"]
+        if behavior_id := test["metric_id"].partition(":")[2]:
+            subject = _stored_behavior(db, behavior_id)
+            row = [behavior_id, subject.name, json.dumps(sorted(subject.examples))]
+            db.execute("INSERT OR IGNORE INTO subjects VALUES (?, ?, ?)", row)
+        meets = bool(passed) and min(test["necessity"] or 0, test["sufficiency"] or 0) >= 0.5
+        db.execute(
+            "UPDATE attempts SET subject = ?, passed = ?, meets_defaults = ? WHERE id = ?",
+            [behavior_id or None, passed if test["mode"] == "both" else None, meets, attempt_id],
+        )
+
+
+def _stored_behavior(db: Database, behavior_id: str) -> Subject:
+    """One that has been deleted is known by its id alone."""
+    home, items = Path(db.execute("PRAGMA database_list").fetchone()[2]).parent, []
+    with suppress(OSError, ValueError):
+        items = json.loads((home / "behaviors" / behavior_id / "behavior.json").read_bytes())["items"]
+    found = db.execute("SELECT json_extract(body, '$.name') FROM records WHERE id = ?", [behavior_id]).fetchone()
+    examples = ((item["prompt"], item["answers"]) for item in items)
+    return Subject.of_behavior(behavior_id, found[0] if found else behavior_id, examples)

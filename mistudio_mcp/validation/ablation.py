@@ -19,7 +19,7 @@ from mistudio_mcp.experiments.circuits import AblatedSae, CircuitDesign
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Json, Progress
-from mistudio_mcp.validation.subjects import Subject
+from mistudio_mcp.validation.readings import Reading
 
 OUTPUT_CONTROLS = 4
 
@@ -28,26 +28,26 @@ Masks = dict[Dictionary, dict[str, Tensor]]
 
 
 @torch.no_grad()
-def ablate(runner: Runner, design: CircuitDesign, subjects: Sequence[Subject], progress: Progress) -> list[Json]:
+def ablate(runner: Runner, design: CircuitDesign, readings: Sequence[Reading], progress: Progress) -> list[Json]:
     """Per prompt: the fields of `Outcomes`, each top unit's part in two of them, and the shifts of the output."""
-    masks, results = {sae.dictionary: _masks(runner, design, sae, subjects) for sae in design.ablated}, []
-    for subject in subjects:
-        results.append(_measure(runner, design, masks, subject))
-        progress(len(results) / len(subjects))
+    masks, results = {sae.dictionary: _masks(runner, design, sae, readings) for sae in design.ablated}, []
+    for reading in readings:
+        results.append(_measure(runner, design, masks, reading))
+        progress(len(results) / len(readings))
     return results
 
 
-def _streams(runner: Runner, subject: Subject, sites: Sequence[Site], edits: Variant = ()) -> Values:
-    (values,) = runner.scan(replace(subject.prompt, layer=sites[-1].layer), sites, lambda _, seen: seen, edits)
+def _streams(runner: Runner, reading: Reading, sites: Sequence[Site], edits: Variant = ()) -> Values:
+    (values,) = runner.scan(replace(reading.prompt, layer=sites[-1].layer), sites, lambda _, seen: seen, edits)
     return values
 
 
-def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, subjects: Sequence[Subject]) -> dict[str, Tensor]:
+def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, readings: Sequence[Reading]) -> dict[str, Tensor]:
     """Where a number of non-members is given, those with the most activation on the prompts are taken."""
     adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
     mass = adapter.decoder.new_zeros(adapter.n_features)
-    for subject in subjects if design.k_nonmembers or design.ablate_all_n else ():
-        mass += adapter.activations(_streams(runner, subject, [site])[site][subject.ablated]).sum(0)
+    for reading in readings if design.k_nonmembers or design.ablate_all_n else ():
+        mass += adapter.activations(_streams(runner, reading, [site])[site][reading.ablated]).sum(0)
     members = torch.zeros_like(mass, dtype=torch.bool)
     members[sae.members] = True
     rank = mass.masked_fill(members, -1).argsort(descending=True, stable=True).argsort()
@@ -55,36 +55,40 @@ def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, subjects: Seq
     return {"members": members, "nonmembers": nonmembers, "both": members | nonmembers, "all": members | others}
 
 
-def _removing(masks: Masks, name: str, subject: Subject) -> list[Edit]:
-    return [Edit(sae, subject.ablated, "scale", ~own[name]) for sae, own in masks.items()]
+def _removing(masks: Masks, name: str, reading: Reading) -> list[Edit]:
+    silencing = [Edit(sae, reading.ablated, "scale", ~own[name]) for sae, own in masks.items()]
+    return silencing + [Edit(sae, reading.ablated, "add", v * masks[sae][name]) for sae, v in reading.donors.items()]
 
 
-def _stand_ins(runner: Runner, design: CircuitDesign, subject: Subject, run: Variant, sign: int) -> list[list[Edit]]:
-    """For each control set, edits that write its features in place of the members. Each stand-in takes its member's
-    activations in `run`, and together they take the members' norm."""
-    streams, by_sae = _streams(runner, subject, [sae.dictionary.site for sae in design.ablated], run), []
-    for sae, edit in zip(design.ablated, run, strict=True):
+def _stand_ins(runner: Runner, design: CircuitDesign, reading: Reading, run: Variant, sign: int) -> list[list[Edit]]:
+    """For each control set, edits that write its features in place of the members. Each stand-in takes what ablating
+    its member in `run` removes, and together they take the norm of that."""
+    streams, by_sae = _streams(runner, reading, [sae.dictionary.site for sae in design.ablated], run), []
+    for sae in design.ablated:
         adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
         activations = adapter.activations(streams[site])[..., sae.members]
-        doses = sign * subject.ablated * adapter.decoded(streams[site], activations, sae.members).norm(dim=-1)
-        streams[site] = runner.coordinates.edited(streams[site], [edit])  # For another SAE on this site.
+        if sae.dictionary in reading.donors:
+            activations = activations - reading.donors[sae.dictionary][..., sae.members]
+        doses = sign * reading.ablated * adapter.decoded(streams[site], activations, sae.members).norm(dim=-1)
+        own = [edit for edit in run if edit.target == sae.dictionary]
+        streams[site] = runner.coordinates.edited(streams[site], own)  # For another SAE on this site.
         by_sae.append(
             [Edit(site, doses, "add", normalize(activations @ adapter.decoder[c], dim=-1)) for c in sae.controls]
         )
     return [list(edits) for edits in zip(*by_sae, strict=True)]
 
 
-def _measure(runner: Runner, design: CircuitDesign, masks: Masks, subject: Subject) -> Json:
+def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Reading) -> Json:
     everything, members, nonmembers, both = (
-        _removing(masks, n, subject) for n in ("all", "members", "nonmembers", "both")
+        _removing(masks, n, reading) for n in ("all", "members", "nonmembers", "both")
     )
-    without_controls, alone = _stand_ins(runner, design, subject, members, -1), []
+    without_controls, alone = _stand_ins(runner, design, reading, members, -1), []
     if design.with_sufficiency:
-        alone = [nonmembers, *([*both, *added] for added in _stand_ins(runner, design, subject, nonmembers, 1))]
+        alone = [nonmembers, *([*both, *added] for added in _stand_ins(runner, design, reading, nonmembers, 1))]
     first = design.ablated[0].dictionary.site
-    noise = dithers(_streams(runner, subject, [first])[first], runner.model.dtype)
-    dithered = [[Edit(first, subject.ablated, "add", change)] for change in noise]
-    parts = subject.measure(runner, [everything, members, *without_controls, *alone, *dithered])
+    noise = dithers(_streams(runner, reading, [first])[first], runner.model.dtype)
+    dithered = [[Edit(first, reading.ablated, "add", change)] for change in noise]
+    parts = reading.measure(runner, [everything, members, *without_controls, *alone, *dithered])
     values = iter(parts.sum(1).tolist())
     clean, without_all, without_members = islice(values, 3)
     return {
@@ -97,12 +101,12 @@ def _measure(runner: Runner, design: CircuitDesign, masks: Masks, subject: Subje
         "rounding": [value - clean for value in values],
         "units_clean": parts[0].tolist(),
         "units_without_members": parts[2].tolist(),
-        "output_kl": _output_shifts(runner, subject, [members, *without_controls[:OUTPUT_CONTROLS]]),
+        "output_kl": _output_shifts(runner, reading, [members, *without_controls[:OUTPUT_CONTROLS]]),
     }
 
 
-def _output_shifts(runner: Runner, subject: Subject, variants: Sequence[Variant]) -> list[float]:
+def _output_shifts(runner: Runner, reading: Reading, variants: Sequence[Variant]) -> list[float]:
     """The mean KL divergence of the next token from the clean run's, at the tokens read in the first row."""
-    states = runner.read(replace(subject.prompt, layer=runner.model.last_site.layer), variants)
-    clean, *edited = (runner.model.logits(rows[: len(subject.prompt.read[0])]).log_softmax(-1) for rows in states)
+    states = runner.read(replace(reading.prompt, layer=runner.model.last_site.layer), variants)
+    clean, *edited = (runner.model.logits(rows[: len(reading.prompt.read[0])]).log_softmax(-1) for rows in states)
     return [max(0.0, float(kl_div(own, clean, log_target=True, reduction="batchmean"))) for own in edited]

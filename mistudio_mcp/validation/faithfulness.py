@@ -14,9 +14,11 @@ from mistudio_mcp.assets.provenance import Delta, keep_manifest, runner_for
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.experiments.circuits import CONTROLS, CircuitDesign, CircuitPrompt
-from mistudio_mcp.graph.evidence import UNRESOLVED, Attempt, Rung
+from mistudio_mcp.graph.evidence import UNRESOLVED, Rung, faithfulness_outcome
 from mistudio_mcp.graph.schemas import NodeView
+from mistudio_mcp.graph.standing import Attempt
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, call, rounded
 from mistudio_mcp.store.attempts import record_attempt
@@ -27,7 +29,7 @@ from mistudio_mcp.validation.faithfulness_plan import FaithfulnessPlan, plan_on_
 from mistudio_mcp.validation.faithfulness_request import FaithfulnessResult, RunFaithfulness, TopMember, resolve
 from mistudio_mcp.validation.payloads import FaithfulnessTest
 from mistudio_mcp.validation.ratios import Outcomes, Ratio, Verdict, judge
-from mistudio_mcp.validation.subjects import behavior_examples, top_members
+from mistudio_mcp.validation.readings import behavior_examples, top_members
 
 KIND = "faithfulness"
 METRIC = "top_member_activation"
@@ -42,18 +44,21 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     else:
         plan, metric_id, top = plan_on_behavior(job, circuit, source, arguments), f"{source.metric}:{source.id}", []
     design, rows = plan.design, _measure(job, plan)
-    verdict = judge(_outcomes(rows), arguments.seed)
+    verdict = judge(_outcomes(rows), arguments.seed, design.least_ratio)
+    why_uncounted = _why_milder(circuit, design) if verdict.resolved else f"It is {UNRESOLVED}, and does not count."
+    passed = None if why_uncounted else verdict.passed
     summary, details = _summary(verdict, rows, arguments, metric_id), _details(verdict, rows, top)
+    outcome = faithfulness_outcome(passed) if verdict.resolved else UNRESOLVED
+    summary |= {"subject": plan.subject.name, "ablation": design.ablation, "outcome": outcome}
 
     manifest_id, measured = new_id("manifest"), [prompt | row for prompt, row in zip(plan.prompts, rows, strict=True)]
     payload = FaithfulnessTest(provenance=plan.provenance, summary=summary | details, design=design, prompts=measured)
     keep_manifest(job, manifest_id, KIND, arguments, payload, summary, circuit_id=circuit.record.id)
-    why_uncounted = (
-        _why_uncounted(circuit, design) if verdict.resolved else f"This test is {UNRESOLVED}, and does not count."
+    record_attempt(
+        job.catalog,
+        circuit.digest,
+        Attempt(Rung.FAITHFUL, manifest_id, plan.draw, passed, bool(passed), True, {}, plan.subject),
     )
-    passed = None if why_uncounted else verdict.passed
-    attempt = Attempt(Rung.FAITHFUL, manifest_id, plan.draw, passed, bool(passed), True, {"mode": arguments.mode})
-    record_attempt(job.catalog, circuit.claim, attempt)
     record = job.catalog.get(CircuitRecord, circuit.record.id)
     advice = "The circuit was edited during the test, so this result does not count for it. Test it again."
     if record.structure_revision == circuit.record.structure_revision:
@@ -65,6 +70,8 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
         manifest_id=manifest_id,
         capture_run_id=source.record.id if isinstance(source, CaptureView) else None,
         rung=now.rung,
+        tally=now.history.tally_on(Rung.FAITHFUL, plan.subject).view,
+        claim=claim_of(now),
         rung_note=why_uncounted or now.next_step,
         next=advice,
         **summary,
@@ -75,20 +82,19 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
 def _measure(job: Job, plan: FaithfulnessPlan) -> list[Json]:
     runner, design, prompts = runner_for(job, plan.provenance), plan.design, plan.prompts
     if design.behavior:
-        subjects = behavior_examples(runner, design, Behavior.model_validate(design.behavior | {"items": prompts}))
+        readings = behavior_examples(runner, design, Behavior.model_validate(design.behavior | {"items": prompts}))
     else:
-        subjects = top_members(runner, design, list(map(CircuitPrompt.model_validate, prompts)))
-    return ablate(runner, design, subjects, job.phase(0.05, 0.99, "Ablating."))
+        readings = top_members(runner, design, list(map(CircuitPrompt.model_validate, prompts)))
+    return ablate(runner, design, readings, job.phase(0.05, 0.99, "Ablating."))
 
 
-def _why_uncounted(circuit: Circuit, design: CircuitDesign) -> str | None:
+def _why_milder(circuit: Circuit, design: CircuitDesign) -> str | None:
     """A milder test is reported, but must not outvote the full one."""
     fewest = min(design.ablate_all_n or math.inf, (design.with_sufficiency and design.k_nonmembers) or math.inf)
     if any(fewest < circuit.saes[sae.dictionary].n_features for sae in design.ablated):
         return "This test does not count towards rung 3, as k_nonmembers or ablate_all_n makes it milder."
-    full = [a.passed for a in circuit.history.attempts if a.details["mode"] == "both" and a.passed is not None]
-    if not design.with_sufficiency and full and 2 * sum(full) <= len(full):
-        return "This test does not count towards rung 3, as it leaves out sufficiency after the full test failed."
+    if not design.with_sufficiency:
+        return 'This test does not count towards rung 3, as it leaves out sufficiency. Use mode="both".'
     return None
 
 
@@ -141,7 +147,9 @@ def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     payload = manifest.payload(FaithfulnessTest)
     before = _outcomes(payload.prompts)
     after = _outcomes(_measure(job, FaithfulnessPlan(payload.provenance, payload.design, payload.prompts)))
-    first, second = (judge(outcomes, payload.config["seed"]) for outcomes in (before, after))
+    first, second = (
+        judge(outcomes, payload.config["seed"], payload.design.least_ratio) for outcomes in (before, after)
+    )
     scale = float(before.clean.sum()) or 1.0
     figures = {
         name: [np.atleast_1d(values.sum(axis=0) / scale) for values in (recorded, vars(after)[name])]

@@ -13,15 +13,18 @@ from mistudio_mcp.behaviors.drafting import load_behavior
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.experiments.behavior import OR_ZERO, BehaviorExperiment
 from mistudio_mcp.experiments.circuits import CONTROLS, CircuitDesign, draw_circuit_prompts, draw_controls
 from mistudio_mcp.experiments.corpus import Sampler, own_stream
+from mistudio_mcp.graph.evidence import LEAST_RATIO
 from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.subjects import CORPUS, Subject
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Array, Json, digest
 from mistudio_mcp.store.manifests import Origin
-from mistudio_mcp.store.records import METHODS_REVISION, BehaviorRecord
+from mistudio_mcp.store.records import BehaviorRecord
 from mistudio_mcp.validation.faithfulness_request import RunFaithfulness
-from mistudio_mcp.validation.subjects import ordinary_tokens
+from mistudio_mcp.validation.readings import ordinary_tokens
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class FaithfulnessPlan:
     design: CircuitDesign
     prompts: list[Json]
     """Circuit prompts, or a behaviour's items."""
+    subject: Subject = CORPUS
 
     @property
     def draw(self) -> str:
@@ -38,12 +42,12 @@ class FaithfulnessPlan:
         for sae in self.design.ablated:
             for by_layer, features in zip(sets, sae.controls, strict=True):
                 by_layer[sae.dictionary.site.layer] += features
-        return digest(self.prompts, sets)
+        return digest(self.prompts, sets, *{self.design.ablation} - {"zero"})
 
 
 def plan_on_capture(circuit: Circuit, capture: CaptureView, arguments: RunFaithfulness) -> FaithfulnessPlan:
     """The top site is read, and never ablated."""
-    rng, top_site = own_stream(circuit.claim, arguments.seed, arguments.n_prompts), list(circuit.features)[-1].site
+    rng, top_site = own_stream(circuit.digest, arguments.seed, arguments.n_prompts), list(circuit.features)[-1].site
     top = [member.node for member in circuit.members if member.node.site == top_site]
     prompts = draw_circuit_prompts(Sampler(capture), top, arguments.n_prompts, rng)
     counts = {sae: capture.statistic(sae, "events") for sae in circuit.features if sae.site != top_site}
@@ -55,16 +59,21 @@ def plan_on_behavior(
     job: Job, circuit: Circuit, record: BehaviorRecord, arguments: RunFaithfulness
 ) -> FaithfulnessPlan:
     """A stand-in takes its member's activations, so one that is silent on these few prompts serves too."""
-    rng, whole = own_stream(circuit.claim, arguments.seed, arguments.n_prompts), load_behavior(job.workspace, record)
+    rng, whole = own_stream(circuit.digest, arguments.seed, arguments.n_prompts), load_behavior(job.workspace, record)
     behavior = whole.subset(sorted(rng.permutation(record.n_examples)[: arguments.n_prompts].tolist()))
     runner = runner_for(job, circuit.provenance)
-    if record.methods_revision < METHODS_REVISION and (why := Baseline(runner, whole).why_not_shown):
+    if record.methods_revision == 1 and (why := Baseline(runner, whole).why_not_shown):
         raise Refusal(f"Not testable: the model does not show behaviour {record.id}: {why}.")
-    own, ordinary = ordinary_tokens(runner, behavior, list(circuit.features))
+    ablation = arguments.ablation or ("counterfactual" if whole.has_counterfactuals else "zero")
+    experiment = BehaviorExperiment(runner, behavior, ablation, arguments.seed)
+    if why := experiment.why_nothing_is_removed(ablation):
+        raise Refusal(f"Not testable: {why}{OR_ZERO}.")
+    own, ordinary = experiment.own, ordinary_tokens(experiment.own, list(circuit.features))
     counts = {sae: 1 + own.totals(sae, ordinary).cpu().numpy().round(3) for sae in circuit.features}
     about = {"id": record.id, "name": record.name, **behavior.model_dump(exclude={"items"})}
-    design = _design(circuit, counts, arguments, rng, behavior=about)
-    return FaithfulnessPlan(circuit.provenance, design, [item.model_dump() for item in behavior.items])
+    design = _design(circuit, counts, arguments, rng, behavior=about, ablation=ablation)
+    subject = Subject.of_behavior(record.id, record.name, ((item.prompt, item.answers) for item in whole.items))
+    return FaithfulnessPlan(circuit.provenance, design, [item.model_dump() for item in behavior.items], subject)
 
 
 def _design(
@@ -75,5 +84,5 @@ def _design(
     **read: Any,
 ) -> CircuitDesign:
     ablated = draw_controls({sae: circuit.features[sae] for sae in counts}, counts, rng)
-    limits = arguments.model_dump(include={"k_nonmembers", "ablate_all_n"})
+    limits = arguments.model_dump(include={"k_nonmembers", "ablate_all_n", "seed"}) | {"least_ratio": LEAST_RATIO}
     return CircuitDesign(ablated=ablated, with_sufficiency=arguments.mode == "both", **limits, **read)

@@ -5,12 +5,15 @@ from typing import Literal
 from pydantic import Field
 
 from mistudio_mcp.assets.nodes import labels_now
+from mistudio_mcp.behaviors.drafting import require_donors
+from mistudio_mcp.behaviors.schemas import Ablation
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
-from mistudio_mcp.graph.schemas import NodeView
+from mistudio_mcp.graph.schemas import NodeView, TallyView
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed
 from mistudio_mcp.store.records import BehaviorRecord
@@ -21,9 +24,11 @@ class RunFaithfulness(Arguments):
     circuit_id: Id
     """Without a behaviour, it needs members on two or more layers."""
     mode: Literal["both", "necessity"] = "both"
-    """both also tests sufficiency."""
+    """necessity leaves out sufficiency, and earns no rung."""
     behavior_id: Id | None = None
     """Default: the circuit's. Without one, the top layer's members are measured."""
+    ablation: Ablation | None = None
+    """Default: counterfactual if the behaviour has those, else zero."""
     capture_run_id: Id | None = None
     """Supplies the prompts if no behaviour does. Default: the circuit's own, or another with its SAEs."""
     k_nonmembers: int | None = Field(default=None, ge=1, lt=2**31)
@@ -76,6 +81,10 @@ class FaithfulnessResult(Result):
     """The record from which this reproduces."""
     capture_run_id: str | None
     """Where the prompts came from; null with a behaviour."""
+    subject: str
+    """The behaviour's name, or `corpus`. Tests of different subjects never vote together."""
+    ablation: str
+    """What replaced the features."""
     metric_id: str
     """What B is."""
     necessity: Number | None
@@ -95,7 +104,9 @@ class FaithfulnessResult(Result):
     all_ablated_drop: Number
     """(B_clean - B_all) / B_clean: how much of B the ratios are shares of."""
     passed: bool
-    """Whether each ratio is above 0 and above the controls. That does not make it large."""
+    """Whether each ratio is at least 0.5 and above the controls."""
+    outcome: str
+    """`passed` or `failed` for a full test. Any other outcome casts no vote."""
     reason: str
     """Why, or why not."""
     control: Control
@@ -108,6 +119,10 @@ class FaithfulnessResult(Result):
     """Prompts used."""
     rung: int
     """The circuit's, after this test. Rung 3 also needs every edge at rung 2."""
+    tally: TallyView
+    """Of the full tests of these members on this subject."""
+    claim: str
+    """The circuit's, after this test."""
     rung_note: str | None
     """What stands between the circuit and rung 3."""
 
@@ -120,7 +135,10 @@ def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, 
             f"This test ablates features and clusters, and not {other}. Call run_genetics_protocol for those."
         )
     if behavior_id := arguments.behavior_id or (None if arguments.capture_run_id else circuit.record.behavior_id):
-        return circuit, _usable_behavior(circuit, behavior_id)
+        require_donors(behavior := _usable_behavior(circuit, behavior_id), arguments.ablation)
+        return circuit, behavior
+    if arguments.ablation not in (None, "zero"):
+        raise Refusal(f'{arguments.ablation} ablation draws on a behaviour. Give `behavior_id`, or use "zero".')
     if len({sae.site for sae in circuit.features}) < 2:
         raise Refusal("The lower layers are ablated and the top one is read, so add members on a second layer.")
     capture = circuit.require_capture(arguments.capture_run_id)
@@ -147,6 +165,6 @@ def admit(workspace: Workspace, arguments: RunFaithfulness) -> Admission:
     def evidence(result: Json) -> object:
         now = Circuit.load(workspace, circuit.record.id)
         labels = labels_now(workspace.catalog, [member["node"] for member in result["top_members"]])
-        return now.rung, now.next_step, labels, arguments.mode == "necessity" and len(now.history.attempts)
+        return now.rung, now.next_step, labels, claim_of(now)
 
     return Admission([circuit.record.id, source_id], [source_id, circuit.record.structure_revision], evidence=evidence)

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 def fixes_since(manifest: StoredManifest, model: "LanguageModel") -> list[str]:
     """Those that bear on this manifest."""
-    if manifest.provenance.methods_revision >= 2:
+    revision, kind = manifest.provenance.methods_revision, manifest.record.manifest_kind
+    if kind == "calibration" and revision < 3:
+        return ["The judge accepted broken text that contains the right answer. It now rejects that."]
+    if revision >= 2:
         return []
     payload = manifest.sections()
     examples, knocks_out = payload.get("examples", []), "knockouts" in payload

@@ -14,6 +14,8 @@ class TestedEdge(Model):
     model_config = ConfigDict(extra="allow")
 
     passed: bool
+    passed_here: bool | None = None
+    """By this call's measurements, whatever the first verdict of a repeated test was."""
     effect_size: float | None
     null_effects: list[float] | None = None
     design: EdgeDesign

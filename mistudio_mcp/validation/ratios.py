@@ -10,6 +10,7 @@ from mistudio_mcp.schema import Array
 
 LEAST_SPAN = 0.05
 """Ablating everything must remove this share of the clean value, or the ratios divide by noise."""
+USUAL_RATIOS = -0.25, 1.25
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Verdict:
     resolved: bool = True
 
 
-def judge(outcomes: Outcomes, seed: int) -> Verdict:
+def judge(outcomes: Outcomes, seed: int, least_ratio: float) -> Verdict:
     """Intervals are 95% percentile bootstraps over prompts, with numerator and denominator drawn together."""
     n = len(outcomes.clean)
     draws = np.random.default_rng(seed).integers(n, size=(RESAMPLES, n))
@@ -82,15 +83,28 @@ def judge(outcomes: Outcomes, seed: int) -> Verdict:
         sufficiency = ratio(outcomes.members_alone - floor, outcomes.controls_alone - floor[:, None])
     ratios = {name: value for name, value in (("necessity", necessity), ("sufficiency", sufficiency)) if value}
     within_noise = [value for value in ratios.values() if noise and abs(value.value) * span.sum() <= noise]
-    fails_anyway = any(not value.beats_controls for value in ratios.values() if value not in within_noise)
+    clear = [value for value in ratios.values() if value not in within_noise]
+    fails_anyway = any(not value.beats_controls or value.value < least_ratio for value in clear)
     if within_noise and noise >= LEAST_SPAN * span.sum() and not fails_anyway:
         return Verdict(necessity, sufficiency, False, unresolved, resolved=False)
     missed = [name for name, value in ratios.items() if not value.beats_controls or value in within_noise]
-    reason = (
-        f"not clearly above the controls: {' and '.join(missed)}"
-        if missed
-        else f"above the controls: {' and '.join(ratios)}"
-    )
+    small = [name for name, value in ratios.items() if name not in missed and value.value < least_ratio]
+    clauses = [f"not clearly above the controls: {' and '.join(missed)}"] * bool(missed)
     if near_zero := [name for name in missed if ratios[name].p_value <= ALPHA]:
-        reason += f"; the interval of {' and '.join(near_zero)} reaches 0"
-    return Verdict(necessity, sufficiency, not missed, reason)
+        clauses.append(f"the interval of {' and '.join(near_zero)} reaches 0")
+    clauses += [f"under {least_ratio:g}: {' and '.join(small)}"] * bool(small)
+    clauses = clauses or [f"above the controls: {' and '.join(ratios)}"]
+    remarks = filter(None, (_why_unusual(name, value.value) for name, value in ratios.items()))
+    return Verdict(necessity, sufficiency, not missed and not small, "; ".join([*clauses, *remarks]))
+
+
+def _why_unusual(name: str, value: float) -> str | None:
+    if USUAL_RATIOS[0] <= value <= USUAL_RATIOS[1]:
+        return None
+    meaning = {
+        ("necessity", True): "ablating the members costs more than ablating everything, so others work against them",
+        ("necessity", False): "ablating the members raises what is measured",
+        ("sufficiency", True): "the members alone give more than the whole model, so others work against them",
+        ("sufficiency", False): "the members alone give less than no features do",
+    }[name, value > 1]
+    return f"{name} lies far outside 0 to 1: {meaning}, or the ablation takes the model off its distribution"

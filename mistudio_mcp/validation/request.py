@@ -13,9 +13,9 @@ from mistudio_mcp.discovery.request import top_pairs, usable_run
 from mistudio_mcp.discovery.schemas import Ordering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Edge, EdgeType
-from mistudio_mcp.graph.evidence import Standing
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.schemas import NodeView
+from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import latest_attempt

@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from mistudio_mcp.assets.provenance import Delta
 from mistudio_mcp.discovery.schemas import Survival
-from mistudio_mcp.graph.claims import EdgeType
-from mistudio_mcp.graph.evidence import DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
-from mistudio_mcp.graph.schemas import CandidateKeys, NodeView
+from mistudio_mcp.graph.claims import EdgeType, Port, Sign
+from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
+from mistudio_mcp.graph.schemas import CandidateKeys, NodeView, TallyView
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 ManifestKind = Literal[
@@ -46,11 +46,13 @@ class ValidateEdges(Arguments):
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
     """Under 5, an edge is not testable."""
     null_samples: int = Field(default=20, ge=MIN_NULL_SAMPLES, le=200)
-    """Unrelated directions to compare with."""
+    """Unrelated directions to compare with. The correction draws more where it needs them."""
     sign_frac: float = Field(default=DEFAULT_SIGN_FRACTION, ge=0, le=1)
-    """The share of prompts that must show a drop. Below the default, a pass earns no rung."""
+    """The share of prompts that must show the effect's sign. Below the default, a pass earns no rung."""
     min_effect: float = Field(default=DEFAULT_MIN_EFFECT, ge=0, le=1)
-    """The least drop, as a share of the clean activation. Below the default, a pass earns no rung."""
+    """The least change, as a share of the clean activation. Below the default, a pass earns no rung."""
+    fdr_q: float = Field(default=ALPHA, gt=0, le=1)
+    """The false discovery rate among this call's edges. Above the default, a pass earns no rung."""
     baseline: Literal["zero", "mean"] = "zero"
     """What the upstream feature is set to: 0, or its corpus mean."""
     seed: Seed = 0
@@ -76,27 +78,37 @@ class EdgeResult(Model):
     """The unit that was suppressed."""
     down: NodeView
     """The unit that was read."""
+    port: Port | None
+    """Into a head."""
+    sign: Sign = 1
+    """-1 if suppressing the upstream unit raised the downstream one."""
     type: EdgeType
     """persistence when direct_share is 0.5 or more."""
     passed: bool
-    """Under this call's thresholds. Also false where not testable or not resolved, which is no failure."""
+    """Under this call's thresholds. Also false where undecided, not testable or not resolved, which are no failures."""
     reason: str
-    """Begins with `validated`, `passed, but earns no rung`, `tested, did not validate`, `not testable` or
-    `not resolved at this precision`."""
+    """Begins with `validated`, `passed, but earns no rung`, `tested, did not validate`, `undecided`,
+    `not testable` or `not resolved at this precision`."""
     effect_size: Number | None = None
     """The mean drop of the downstream unit over its scale. Null where not testable, as are the next four."""
     null_threshold: Number | None = None
     """The effect size to beat, from unrelated directions of the same norm."""
     sign_consistency: Number | None = None
-    """The share of prompts with a drop."""
+    """The share of prompts whose change has that sign."""
     relative_drop: Number | None = None
     """The drop as a share of the clean activation."""
+    q_value: Number | None
+    """An upper bound: nulls are drawn only until the verdicts are settled. 1 for an edge that fails alone."""
+    nulls: dict[str, int]
+    """How many were unrelated `features`, `combinations` of those, or `random_directions`."""
     noise_floor: Number | None = Field(default=None, exclude_if=is_none)
     """In half precision: how far rounding alone can move that share."""
     direct_share: Number | None = None
     """The part of the drop that the skip connection carries; null without a clear drop, or across positions."""
     head_share: Number | None = Field(default=None, exclude_if=is_none)
     """Across positions, given a clear drop: the part that goes when the mediating heads keep their clean output."""
+    head_shares: list[Number] | None = Field(default=None, exclude_if=is_none)
+    """The same for each of them alone."""
     mediating_heads: list[tuple[int, int]] | None = Field(default=None, exclude_if=is_none)
     """Across positions: [layer, head] of each."""
     example: str | None = Field(default=None, exclude_if=is_none)
@@ -111,6 +123,8 @@ class EdgeResult(Model):
     """After this test, from all of the edge's history."""
     rung_language: str
     """The strongest wording that the evidence allows."""
+    tally: TallyView
+    """Of all its tests, this one included."""
 
 
 class ValidationResult(Result):
@@ -132,8 +146,12 @@ class ValidationResult(Result):
     """Distinct edges tested."""
     n_passed: int
     """Those that passed."""
+    n_undecided: int
+    """Those that passed alone, and missed the correction."""
+    fdr_q: Number
+    """The share of false edges to be expected among the passes, at most."""
     expected_by_chance: Number
-    """Passes that chance alone would give, at most."""
+    """Passes that chance alone would give without that correction, at most."""
     lag0_disclosure: str
     """What was not looked at."""
     edges: list[EdgeResult]

@@ -6,7 +6,17 @@ from mistudio_mcp.validation.request import SELECTED
 from mistudio_mcp.validation.schemas import ValidateEdges
 from mistudio_mcp.validation.verdict import uplift_interval
 
-_SETTINGS = {"k", "edge_type", "prompts_per_edge", "null_samples", "sign_frac", "min_effect", "baseline", "seed"}
+_SETTINGS = {
+    "k",
+    "edge_type",
+    "prompts_per_edge",
+    "null_samples",
+    "sign_frac",
+    "min_effect",
+    "fdr_q",
+    "baseline",
+    "seed",
+}
 
 
 def survival_of(verdicts: list[bool | None], manifest_id: str) -> Survival:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from statsmodels.stats.proportion import confint_proportions_2indep
 
-from mistudio_mcp.experiments.controls import rank_test
+from mistudio_mcp.experiments.controls import rank_test, sequential_p
+from mistudio_mcp.graph.claims import Sign
 from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR
 from mistudio_mcp.intervals import noise_floor
 from mistudio_mcp.schema import Array
@@ -21,9 +22,15 @@ class Measurements:
     direct_drop: Array
     """Through the skip connection alone or, across positions, with the mediating heads held clean."""
     null_drops: Array
-    """[prompts, null features]"""
+    """[prompts, nulls]"""
     rounding_drops: Array | None = None
     """[prompts, dithers], in half precision."""
+    drops_past_heads: Array | None = None
+    """[prompts, heads]: with each of several mediating heads held clean."""
+
+    @property
+    def n_nulls(self) -> int:
+        return int(self.null_drops.shape[1])
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,12 @@ class Effect:
     null_effects: list[float]
     null_threshold: float | None
     p_value: float
+    sign: Sign
     sign_consistency: float
-    rise_consistency: float
     relative_drop: float
     direct_share: float | None
     head_share: float | None = None
+    head_shares: list[float] | None = None
     noise_floor: float | None = None
     """In half precision, as a share of the clean activation."""
 
@@ -44,50 +52,57 @@ class Effect:
         """A drop within the noise still fails if no drop that the noise could hide would reach `min_effect`.
         Otherwise idle edges would never be counted as failures."""
         floor = self.noise_floor
-        return floor is None or abs(self.relative_drop) > floor or self.relative_drop + floor < min_effect
+        return floor is None or abs(self.relative_drop) > floor or abs(self.relative_drop) + floor < min_effect
 
     def shortfall(self, sign_fraction: float, min_effect: float) -> str | None:
-        """Why the edge does not pass, or None if it does."""
+        """Why the edge, taken alone, does not pass. None if it does."""
         if not self.is_resolved(min_effect):
             return f'rounding alone can move {self.noise_floor:.0%} of the activation; use dtype="float32"'
-        if self.relative_drop < -ROUNDING_FLOOR and self.rise_consistency >= sign_fraction:
-            return "suppressing the upstream unit consistently raises the downstream one"
-        if self.relative_drop <= ROUNDING_FLOOR:
-            return "the downstream unit does not drop"
+        change = "drop" if self.sign > 0 else "rise"
+        if abs(self.relative_drop) <= ROUNDING_FLOOR:
+            return "the downstream unit does not drop or rise"
         if self.p_value > ALPHA:
-            return "the drop does not beat the matched null"
+            return f"the {change} does not beat the matched null"
         if self.sign_consistency < sign_fraction:
-            return "too few prompts show the drop"
-        if self.relative_drop < min_effect:
-            return "the drop is under min_effect"
+            return f"too few prompts show the {change}"
+        if abs(self.relative_drop) < min_effect:
+            return f"the {change} is under min_effect"
         return None
+
+    @property
+    def beats_every_null(self) -> bool:
+        return abs(self.effect_size) > max(map(abs, self.null_effects))
 
     @property
     def meets_defaults(self) -> bool:
         return self.shortfall(DEFAULT_SIGN_FRACTION, DEFAULT_MIN_EFFECT) is None
 
 
-def summarize(measured: Measurements, scale: float, across_positions: bool = False) -> Effect:
+def summarize(measured: Measurements, scale: float, n_first: int, across_positions: bool = False) -> Effect:
+    """The first nulls decide whether it passes alone. The others only serve to lower its p-value."""
     per_unit = float(measured.n_tokens.sum()) * scale
     drop, clean = float(measured.drop.sum()), float(measured.clean.sum())
     null_effects = measured.null_drops.sum(axis=0) / per_unit
-    p_value, threshold = rank_test(drop / per_unit, null_effects)
     relative_drop = drop / clean if clean > 0 else 0.0
-    noise = ROUNDING_FLOOR * measured.clean
-    share = float(measured.direct_drop.sum()) / drop if relative_drop >= DEFAULT_MIN_EFFECT else None
-    floor = None
+    sign: Sign = -1 if relative_drop < -ROUNDING_FLOOR else 1
+    share = float(measured.direct_drop.sum()) / drop if abs(relative_drop) >= DEFAULT_MIN_EFFECT else None
+    head_share = head_shares = floor = None
+    if across_positions and share is not None:
+        past_each = measured.direct_drop[:, None] if measured.drops_past_heads is None else measured.drops_past_heads
+        head_share, head_shares = 1 - share, (1 - past_each.sum(axis=0) / drop).tolist()
     if measured.rounding_drops is not None and clean > 0:
         floor = noise_floor(measured.rounding_drops, len(measured.clean)) / float(measured.clean.mean())
     return Effect(
         effect_size=drop / per_unit,
         null_effects=null_effects.tolist(),
-        null_threshold=threshold,
-        p_value=p_value,
-        sign_consistency=float(np.mean(measured.drop > noise)),
-        rise_consistency=float(np.mean(measured.drop < -noise)),
+        null_threshold=rank_test(drop / per_unit, null_effects[:n_first])[1],
+        p_value=sequential_p(drop / per_unit, null_effects, n_first),
+        sign=sign,
+        sign_consistency=float(np.mean(sign * measured.drop > ROUNDING_FLOOR * measured.clean)),
         relative_drop=relative_drop,
         direct_share=None if across_positions else share,
-        head_share=1 - share if across_positions and share is not None else None,
+        head_share=head_share,
+        head_shares=head_shares,
         noise_floor=floor,
     )
 

@@ -28,7 +28,7 @@ COPY, BIGRAM = (0, SOURCE, 1, TARGET), (0, LEAD, 1, FOLLOWER)
 
 
 @torch.no_grad()
-def save_copying_model(files, folder):
+def save_copying_model(files, folder, inhibits=False):
     model, e = AutoModelForCausalLM.from_pretrained(files.model), planted.directions()
     angles, clock = torch.arange(64) * torch.pi / 32, e[70:72]
     model.transformer.wte.weight[0] = e[72]
@@ -40,6 +40,10 @@ def save_copying_model(files, folder):
         queries[:, first : first + 2] = 20_000 * clock.T @ torch.tensor([[cos, -sin], [sin, cos]])
         keys[:, first : first + 2] = clock.T
     values[:, 48], attention.c_proj.weight[48] = e[SOURCE], e[TARGET]
+    if inhibits:  # TARGET then rests on a bias, and both heads take it away: 1.1 three times as much as 1.0.
+        queries[:, :2], values[:, 0] = queries[:, 48:50], e[SOURCE]
+        attention.c_proj.weight[0], attention.c_proj.weight[48] = -0.25 * e[TARGET], -0.75 * e[TARGET]
+        attention.c_proj.bias.copy_(3 * e[TARGET])
     model.save_pretrained(folder)
     planted.save_tokenizer(folder)
     return folder
@@ -131,6 +135,28 @@ def test_a_wrongly_named_head_carries_none_of_the_effect(copying):
         )
         (edge,) = copying.job("validate_circuit_edges", circuit_id=circuit["id"])["edges"]
         assert (edge["passed"], edge["head_share"]) == (True, pytest.approx(share, abs=0.01))
+
+
+def test_an_inhibitory_edge_validates_with_each_heads_share_and_is_drawn_with_a_bar(agent, files, data):
+    request = agent.register(save_copying_model(files, data / "model", inhibits=True), files.saes[:2], list(texts()))
+    agent.capture(request, min_variance_explained=0, attention_capture={})
+    circuit = agent.circuit([layer["sae_id"] for layer in request["layers"]], [COPY])
+    named, heads = {"circuit_id": circuit["id"]}, {"mediating_heads": [[1, 0], [1, 1]]}
+    ends = {end: circuit["edges"][0][end] for end in ("up", "down")}
+    agent.call("update_circuit", **named, edges=[ends | {"type": "attention_mediated", "type_signals": heads}])
+
+    def drawn(kind):
+        return Path(agent.call("render_circuit", **named, format=kind)["path"]).read_text()
+
+    assert "seen to look there: 1.0, 1.1; no single head's share was measured" in drawn("markdown")
+    assert "inhibits" not in drawn("html")
+    (edge,) = agent.job("validate_circuit_edges", **named)["edges"]
+    assert (edge["rung"], edge["sign"], edge["head_shares"]) == (2, -1, pytest.approx([0.25, 0.75], abs=0.01))
+    assert "measured share of each: 1.1 75%, 1.0 25%; together 100%" in drawn("markdown")
+    assert "(edge), inhibits" in drawn("html")
+    assert 'points="-4,' in drawn("html")
+    assert "1 inhibits" in agent.call("get_circuit", **named)["claim"]
+    assert agent.call("export_circuit_definition", **named)["definition"]["edges"][0]["sign"] == -1
 
 
 def test_circuits_exports_and_pictures_carry_the_edge(copying):

@@ -214,3 +214,15 @@ def test_a_position_from_the_start_is_restored_there_in_a_shorter_counterfactual
     ]
     assert [result["rescues"][0]["recovery"] for result in results] == pytest.approx([0, 1], abs=1e-3)
     assert "repeats" in agent.refusal("measure_rescue", behavior_id=behavior_id, components=["mlp:0@2", "mlp:0@-1"])
+
+
+def test_a_huge_e_value_is_spoken_as_over_100_and_counterfactual_ablation_takes_the_prompts_own(agent, data):
+    wired = study(agent, data, [[wire("s", "out")]], {"s": uniform(0, 0.99, 1.01)}, {"s": uniform(1, 0.2, 0.3)})
+    result = wired.measure("measure_confounding_sensitivity", mlps(0), ablation="counterfactual")
+    assert result["necessity"]["e_value"] > 1e5
+    assert "E-value is over 100 (over 100 at the confidence limit)" in result["language"]
+    assert "is over 100 at" in result["reason"]
+    (ablated,) = (
+        row for row in agent.section(result["manifest_id"], "knockouts") if row["name"] == "counterfactual mlp:0"
+    )
+    assert ablated["metric"] == pytest.approx(uniform(1, 0.2, 0.3), abs=1e-3)

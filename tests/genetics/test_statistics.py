@@ -13,6 +13,9 @@ from mistudio_mcp.genetics import interactions, regression
 from mistudio_mcp.genetics.curves import trend
 from mistudio_mcp.genetics.e_values import e_value, e_value_of_interval
 from mistudio_mcp.genetics.regression import Observations
+from mistudio_mcp.genetics.results import Finding
+from mistudio_mcp.genetics.schemas import CODES
+from mistudio_mcp.genetics.verdict import TRANSITIONS, verdict
 
 
 def test_e_values_match_vanderweele_and_ding():
@@ -127,3 +130,11 @@ def test_the_residual_test_keeps_its_level():
 @given(st.lists(st.integers(-3, 3), min_size=3, max_size=8).filter(lambda values: len(set(values)) > 1))
 def test_trend_is_spearmans(values):
     assert trend(np.array(values), 1e-4) == pytest.approx(stats.spearmanr(values, range(len(values)))[0], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("failed", "strengthened"), [([], 3), (["instrument_validity"], 2), (["allelic_series"], 1), (["rescue"], 0)]
+)
+def test_a_failed_criterion_stops_its_transition_and_all_later_ones(failed, strengthened):
+    findings = {name: Finding(status="fail" if name in failed else "pass", reason="") for name in CODES}
+    assert [own["transition"] for own in verdict(findings, []).strengthens] == list(TRANSITIONS)[:strengthened]

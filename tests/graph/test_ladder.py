@@ -1,30 +1,48 @@
 """Rungs follow from evidence, and cannot be fished for."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mistudio_mcp.graph.evidence import Attempt, Rung, Standing, describe_failure
+from mistudio_mcp.graph.evidence import Rung, describe_failure
+from mistudio_mcp.graph.standing import Attempt, Standing
+from mistudio_mcp.graph.subjects import CORPUS, Subject
 from mistudio_mcp.validation.verdict import uplift_interval
 from tests.support import planted
 from tests.support.agent import in_process, overclaims
-from tests.support.edges import WIRED
+from tests.support.edges import INHIBITION, WIRED
 from tests.support.obvious import PlainModel
 
 OUTCOMES = {
-    "pass": (True, True, True),
-    "fail": (False, False, True),
-    "loose": (True, False, False),
-    "loose-but-strong": (True, True, False),
-    "too-strict": (False, True, True),
+    "pass": {},
+    "inhibits": {"details": {"sign": -1}},
+    "fail": {"passed": False, "meets_defaults": False},
+    "too-strict": {"passed": False},
+    "undecided": {"passed": False, "undecided": True},
+    "loose": {"meets_defaults": False, "strict": False},
+    "loose-but-strong": {"strict": False},
+    "loose-correction": {"strict": False, "undecided": True},
+    "milder": {"passed": None},
 }
+MILDER = ["loose", "loose-but-strong", "loose-correction", "milder"]
+SUBJECTS = [CORPUS, *(Subject(f"b{n}", "b", frozenset(map(str, range(n, n + 10)))) for n in (0, 4, 8, 50))]
+
+
+def attempt(kind, draw, subject=CORPUS):
+    return replace(Attempt(Rung.VALIDATED, "manifest", draw, True, True, True, {}, subject), **OUTCOMES[kind])
 
 
 def rung_after(history):
     """Each step is an outcome, with `@name` to repeat a draw."""
     steps = [(step.partition("@")[0], step.partition("@")[2] or str(n)) for n, step in enumerate(history.split())]
-    return Standing([Attempt(Rung.VALIDATED, "manifest", draw, *OUTCOMES[kind], {}) for kind, draw in steps]).rung
+    return Standing([attempt(kind, draw) for kind, draw in steps]).rung
+
+
+def sets_of(kinds):
+    return st.lists(st.tuples(st.sampled_from(kinds), st.sampled_from(SUBJECTS)), max_size=10)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +50,14 @@ def rung_after(history):
     [
         ("", 0),
         ("pass", 2),
-        ("pass fail fail fail", 2),
+        ("pass fail", 0),
+        ("pass pass fail fail fail fail", 0),
+        ("pass undecided undecided", 2),
+        ("undecided@same pass@same", 0),
+        ("undecided pass", 2),
+        ("inhibits", 2),
+        ("inhibits pass", 0),
+        ("inhibits pass inhibits", 2),
         ("fail pass", 0),
         ("fail pass pass", 2),
         ("fail fail pass pass", 0),
@@ -48,14 +73,29 @@ def test_rung_from_history(history, rung):
     assert rung_after(history) == rung
 
 
-@given(st.lists(st.sampled_from(list(OUTCOMES)), max_size=12))
-def test_a_rung_is_never_lost_and_needs_a_majority_when_earned(history):
-    rungs = [rung_after(" ".join(history[:n])) for n in range(len(history) + 1)]
-    assert rungs == sorted(rungs)
-    if 2 in rungs:
-        so_far = history[: rungs.index(2)]
-        assert so_far[-1] == "pass"
-        assert 2 * sum(OUTCOMES[kind][0] for kind in so_far) > len(so_far)
+@settings(max_examples=400)
+@given(sets_of(["pass", "pass", *OUTCOMES]), sets_of(MILDER), st.randoms())
+def test_order_plays_no_part_and_milder_tests_raise_no_rung(tests, milder, random):
+    attempts = [attempt(kind, str(number), subject) for number, (kind, subject) in enumerate([*tests, *milder])]
+    own = attempts[: len(tests)]
+    assert Standing(random.sample(own, len(own))).rung == Standing(own).rung
+    assert Standing(random.sample(attempts, len(attempts))).rung == Standing(attempts).rung <= Standing(own).rung
+
+
+def test_only_subjects_that_share_most_examples_vote_together():
+    corpus, first, similar, _, other = SUBJECTS
+    failed = attempt("fail", "0", first)
+    assert [Standing([failed, attempt("pass", "1", subject)]).rung for subject in SUBJECTS] == [2, 0, 0, 2, 2]
+    standing = Standing([failed, attempt("pass", "1", corpus)])
+    assert [standing.is_validated_for(subject) for subject in (first, similar, other)] == [False, False, True]
+
+
+def test_a_first_pass_is_lost_again_and_can_be_won_back(mined):
+    """The inhibitor takes away as much as is left, and under the mean baseline a little less."""
+    demands = [{}, {"min_effect": 1, "baseline": "mean"}, {}]
+    edges = [mined.validate(mined.run_id, [INHIBITION], seed=n, **own)[INHIBITION] for n, own in enumerate(demands)]
+    tallies = [(edge["rung"], edge["tally"]["passes"], edge["tally"]["tests"]) for edge in edges]
+    assert tallies == [(2, 1, 1), (0, 1, 2), (2, 2, 3)]
 
 
 def test_loose_thresholds_earn_nothing_even_on_a_real_edge(mined):
@@ -90,22 +130,18 @@ def test_sham_edges_rarely_pass_and_a_lucky_retry_buys_no_rung(tmp_path, tied):
             return
         assert max(len(passed), supported) <= 10
 
-        failed = sorted(set(keys) - passed, key=lambda key: -edges[key]["effect_size"] / edges[key]["null_threshold"])
-        outcomes = {key: [False] for key in failed[:20]}
-        loose = [{"seed": seed, "sign_frac": 0, "min_effect": 0} for seed in (2, 3, 4)]
-        earned = set()
+        failed = sorted(
+            set(keys) - passed, key=lambda key: -abs(edges[key]["effect_size"]) / edges[key]["null_threshold"]
+        )
+        loose = [{"seed": seed, "sign_frac": 0, "min_effect": 0, "fdr_q": 1} for seed in (2, 3, 4)]
+        lucky = set()
         for options in [{"seed": 1}, *loose, *({"seed": seed} for seed in range(5, 11))]:
-            for key, edge in agent.validate(run_id, list(outcomes), **options).items():
-                outcomes[key].append(edge["passed"])
-                if edge["rung"] == 2 and key not in earned:
-                    assert options not in loose
-                    assert 2 * sum(outcomes[key]) > len(outcomes[key])
-                    earned.add(key)
-        lucky = {key for key, passes in outcomes.items() if any(passes)} - earned
-        print(f"ten retries of the 20 nearest misses: {len(lucky)} passed with no rung, {len(earned)} earned one")
-        assert lucky
-        # One sham's direction happens to move its target and passes most draws. The draws are seeded by the SAEs'
-        # bytes, which differ between CPUs, so on some it fails at first, is retried here and wins a true majority.
+            retried = agent.validate(run_id, failed[:20], **options)
+            lucky |= {key for key, edge in retried.items() if edge["passed"]}
+        earned = {key for key, edge in retried.items() if edge["rung"] == 2}
+        print(f"ten retries of the 20 nearest misses: {len(lucky)} passed at some point, {len(earned)} hold a rung")
+        assert lucky - earned
+        # A sham whose direction happens to move its target passes most draws, and can win a true majority.
         assert len(earned) <= 1
 
 

@@ -13,9 +13,10 @@ from mistudio_mcp.settings import JudgeSettings, Settings
 from mistudio_mcp.steering.band import find_cliff, find_onset
 from mistudio_mcp.steering.core import SteeredModel
 from mistudio_mcp.steering.endpoint_judge import read_verdict
+from mistudio_mcp.steering.local_judge import is_broken
 from mistudio_mcp.steering.probes import stated
 from tests.support import planted
-from tests.support.judges import INERT, PROBES, THEME, honest, save_steerable, scripted_judge
+from tests.support.judges import INERT, MANY_PROBES, PROBES, THEME, honest, save_steerable, scripted_judge
 from tests.support.schemas import conforms
 
 KEY = "sk-operator-0123456789"
@@ -32,8 +33,10 @@ def steerable(agent, data, judge):
     settings = {"judge_endpoint": judge.url, "judge_model": "scripted", "judge_api_key": KEY, "judge_timeout": 5}
     agent.executor.workspace.judges = JudgeSettings(**settings)
 
-    def build(onset=0.3, cliff=1.2, feature=THEME):
-        model_id = agent.job("register_model", source=str(save_steerable(data / "model", onset, cliff)))["model_id"]
+    def build(onset=0.3, cliff=1.2, feature=THEME, **options):
+        model_id = agent.job("register_model", source=str(save_steerable(data / "model", onset, cliff, **options)))[
+            "model_id"
+        ]
         sae_id = agent.job("register_sae", model_id=model_id, source=str(planted.save_planted_sae(data / "sae", 0)))[
             "sae_id"
         ]
@@ -132,6 +135,7 @@ def test_a_weak_judge_is_reported_and_an_earlier_band_stays(steerable, judge):
     for grade, reason in [
         (lambda _: "CORRECT", "accepted 5 wrong"),
         (lambda _: "INCORRECT", "rejected 5 right"),
+        (lambda case: "CORRECT" if case["expected"] in case["output"] else "INCORRECT", "accepted broken text"),
         (lambda _: "Well, whether it is correct depends on many things.", "could not be read"),
         (lambda case: "Hmm." if "theme" in case["output"] else honest(case), "could not be read"),
         (lambda case: "INCORRECT" if case["expected"] == "a0" else honest(case), "contains the expected"),
@@ -328,3 +332,84 @@ def test_a_mention_is_not_an_answer(output, plainly):
 def test_a_generated_probe_that_the_model_barely_knows_is_replaced(steerable, monkeypatch):
     monkeypatch.setattr(SteeredModel, "confidence", lambda _, prompt, *_rest: 0.4 if prompt == "q0" else 1)
     assert steerable().calibrate()["calibration"]["probe_set"] == PROBES[1:]
+
+
+@pytest.mark.parametrize("cliff", [1.6, 2.5], ids=["with a cliff", "with none in range"])
+def test_facts_that_the_search_never_saw_lower_the_cliff(agent, steerable, judge, cliff):
+    judge.proposals = MANY_PROBES
+    circuit = steerable(cliff=cliff, endurances=[1] * 8 + [0.7 / cliff] * 4 + [1] * 16)
+    result = circuit.calibrate()
+    band, tried = result["calibration"], result["confirmations"]
+    assert result["calibration_status"] == "calibrated", result["reason"]
+    assert band["probe_set"] == MANY_PROBES[:8]
+    assert (tried[0]["dial"], tried[0]["correct"]) == (pytest.approx(min(cliff, 2) - 0.15, abs=0.02), 16)
+    assert band["onset"] < band["sweet_spot"] < 0.7 < band["first_failure"]
+    assert band["confirmation"] == {
+        "dial": band["sweet_spot"],
+        "held": 20,
+        "n": 20,
+        "share": 1,
+        "interval": pytest.approx([0.839, 1], abs=1e-3),
+    }
+    assert circuit.get()["budget"]["intensity_range"] == [band["onset"], band["cliff"]]
+    assert all(round(step["dial"], 2) == step["dial"] for step in [*result["steps"], *tried])
+    assert agent.job("reproduce_calibration", manifest_id=result["manifest_id"])["within_tolerance"]
+
+
+def test_there_is_no_band_if_fresh_facts_fail_at_the_onset_and_one_stray_probe_is_excused(steerable, judge):
+    judge.proposals = MANY_PROBES
+    result = steerable(endurances=[1] * 8 + [0.1] * 4 + [1] * 16).calibrate()
+    assert (result["calibration_status"], result["applied"]) == ("no_band", False)
+    assert "only 16 of 20 fresh probes held" in result["reason"]
+    result = steerable(endurances=[0.1] + [1] * 27).calibrate()
+    assert (result["calibration"]["cliff"], len(result["steps"]) <= 10) == (pytest.approx(1.2, abs=0.03), True)
+    assert "1 more broke at the onset" in result["reason"]
+
+
+def refusing(message):
+    return 400, {"error": {"message": message}}
+
+
+def thinking(tokens_needed):
+    cut = {"choices": [{"message": {"content": "<think>Correct, or"}, "finish_reason": "length"}]}
+    return lambda body: body["max_tokens"] < tokens_needed and (200, cut)
+
+
+@pytest.mark.parametrize(
+    ("quirk", "settles_on"),
+    [
+        (thinking(3000), {"max_tokens": 4096}),
+        (
+            lambda body: "max_tokens" in body and refusing("'max_tokens' is unsupported; use 'max_completion_tokens'"),
+            {"max_completion_tokens": 1024, "temperature": 0},
+        ),
+        (lambda body: len(body["messages"]) > 1 and refusing("System role not supported"), {"max_tokens": 1024}),
+    ],
+    ids=["reasons at length", "refuses max_tokens", "has no system role"],
+)
+def test_servers_that_people_run_can_judge(steerable, judge, quirk, settles_on):
+    judge.quirk = quirk
+    assert steerable().calibrate()["calibration"]["cliff"] == pytest.approx(1.2, abs=0.02)
+    bodies = [body for _, body in judge.seen]
+    assert sum(bool(quirk(body)) for body in bodies) == 1
+    assert settles_on.items() <= bodies[-1].items()
+    assert "CORRECT or INCORRECT" in bodies[-1]["messages"][0]["content"]
+
+
+def test_a_judge_that_never_finishes_thinking_is_not_called_weak(agent, steerable, judge):
+    judge.quirk = thinking(10**6)
+    assert "used up its tokens" in agent.failure("calibrate_circuit_strength", **steerable().named)
+
+
+@pytest.mark.parametrize(
+    ("output", "broken"),
+    [
+        ("TheGreatWallofChinaislocated in China.", True),
+        ("It is Paris Paris Paris Paris Paris.", True),
+        ("Paris, the one that the one that the one that the one", True),
+        ("The capital is Paris. The capital of France is Paris.", False),
+        ("McDonald's sells photosynthesis posters on YouTube for 1,000,000,000,000,000.", False),
+    ],
+)
+def test_the_local_judge_sees_broken_text(output, broken):
+    assert is_broken(output) == broken

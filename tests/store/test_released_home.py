@@ -67,7 +67,10 @@ def assert_same_replies(agent, released):
     gaps = [
         gap for now, then in zip(answers, replies, strict=True) for gap in missing(now, then["result"], then["tool"])
     ]
-    assert not gaps, gaps
+    # One circuit passed on a corpus, and then failed on a behaviour. It now shows the test that earned its rung.
+    assert not [gap for gap in gaps if ".faithfulness." not in gap[0]]
+    assert [gap[1:] for gap in gaps if gap[0].endswith(".passed")] == [(True, False)] * 2
+    assert len(gaps) == 20
 
 
 def test_it_gives_the_replies_that_it_gave_and_manifests_of_every_kind_reproduce(released):
@@ -133,3 +136,17 @@ def test_a_server_that_knows_only_the_first_schema_refuses_the_migrated_home(rel
     monkeypatch.setattr(catalog, "migrations", first)
     with pytest.raises(Refusal, match="newer mistudio-mcp"):
         Workspace(released / "home")
+
+
+@pytest.mark.parametrize("change", [{"mode": "necessity"}, {"sufficiency": 0.028}])
+def test_a_stored_pass_keeps_its_verdict_and_meets_the_rules_for_rung_3_anew(released, change):
+    with closing(sqlite3.connect(released / "home" / "catalog.sqlite")) as connection, connection:
+        connection.execute(
+            "UPDATE records SET body = json_patch(body, ?) WHERE body ->> 'manifest_kind' = 'faithfulness'",
+            [json.dumps({"summary": change})],
+        )
+    with in_process(released / "home", released) as agent:
+        (built,) = (circuit for circuit in agent.call("list_circuits")["circuits"] if circuit["name"] == "Built")
+        shown = agent.call("get_circuit", circuit_id=built["id"])["faithfulness"]
+        assert (built["rung"], shown["passed"]) == (2, None if "mode" in change else False)
+        assert agent.call("get_validation_manifest", manifest_id=shown["manifest_ref"])["payload"]["summary"]["passed"]

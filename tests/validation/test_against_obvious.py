@@ -154,8 +154,8 @@ def test_effect_sizes_nulls_and_direct_share(world, baseline):
             drops.append(torch.stack([(down_sae.encode(clean[DOWN]) - down_sae.encode(x))[at, d] for x in states], 1))
         direct, effect, *nulls = (torch.cat(drops).mean(0) / scale(world, d)).tolist()
         assert edge["effect_size"] == pytest.approx(effect, rel=2e-3, abs=1e-4)
-        assert edge["null_effects"] == pytest.approx(nulls, rel=2e-3, abs=1e-4)
-        assert edge["null_threshold"] == pytest.approx(np.abs(nulls).max(), rel=2e-3)
+        assert edge["null_effects"][: len(nulls)] == pytest.approx(nulls, rel=2e-3, abs=1e-4)
+        assert edge["null_threshold"] == pytest.approx(np.abs(nulls[:20]).max(), rel=2e-3)
         assert edge["sign_consistency"] == np.mean([float(drop[:, 1].sum()) > 1e-4 for drop in drops])
         assert edge["direct_share"] == pytest.approx(direct / effect, rel=5e-3, abs=1e-3)
 

@@ -137,7 +137,7 @@ def test_members_that_are_like_the_controls_pass_at_most_one_time_in_twenty():
         clean = rng.uniform(1, 3, 32)
         shares = rng.uniform(0.1, 0.5, 21)
         without = clean[:, None] * (1 - shares + rng.normal(0, 0.1, (32, 21)))
-        verdict = judge(Outcomes(clean, 0 * clean, without[:, 0], without[:, 1:], None, None), seed)
+        verdict = judge(Outcomes(clean, 0 * clean, without[:, 0], without[:, 1:], None, None), seed, 0)
         passes += verdict.passed
         covered += verdict.necessity.interval[0] < shares[0] < verdict.necessity.interval[1]
     assert 5 <= passes <= 30
@@ -160,9 +160,12 @@ def test_milder_tests_copies_and_loose_members_buy_no_rung_3(mined):
     for seed in range(3):
         milder = test(copy, mode="necessity", seed=seed)
         assert (milder["passed"], milder["rung"], "does not count" in milder["rung_note"]) == (True, 2, True)
-    assert mined.call("get_circuit", circuit_id=copy["id"])["faithfulness"]["failed_manifests"] == [
-        failed["manifest_id"]
-    ]
+    exported = mined.call("export_circuit_definition", circuit_id=copy["id"])["definition"]
+    for shown in (mined.call("get_circuit", circuit_id=copy["id"]), exported):
+        decides = shown["faithfulness"]
+        assert (decides["passed"], decides["outcome"], decides["subject"]) == (False, "failed", "corpus")
+        assert decides["failed_manifests"] == [decides["manifest_ref"]] == [failed["manifest_id"]]
+        assert "failed the faithfulness test on a corpus (necessity 1.00, sufficiency 0.00" in shown["claim"]
 
     padded = mined.call(
         "update_circuit", circuit_id=copy["id"], members=[*copy["members"], unit_ref(1, planted.TARGETS[0])]
@@ -172,4 +175,4 @@ def test_milder_tests_copies_and_loose_members_buy_no_rung_3(mined):
 
     mined.validate(mined.run_id, WIRED[:1])
     true = mined.circuit(mined.sae_ids, WIRED[:1])
-    assert [test(true, **options)["rung"] for options in ({"k_nonmembers": 3}, {"mode": "necessity"})] == [2, 3]
+    assert [test(true, **options)["rung"] for options in ({"k_nonmembers": 3}, {"mode": "necessity"}, {})] == [2, 2, 3]

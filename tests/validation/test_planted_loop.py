@@ -45,9 +45,9 @@ def test_wired_edges_validate_and_decoys_do_not(mined):
         assert listed[key]["validation"]["verdict"] == "tested, did not validate"
         assert (listed[key]["rung_language"], listed[key]["tested_and_failed"]) == ("associated", [2])
     assert (edges[CARRIED]["type"], edges[CARRIED]["direct_share"]) == ("persistence", pytest.approx(1, abs=1e-3))
-    assert not edges[INHIBITION]["passed"]
+    assert (edges[INHIBITION]["reason"], edges[INHIBITION]["rung"]) == ("validated: it inhibits", 2)
     assert edges[INHIBITION]["effect_size"] < -0.5
-    assert "consistently raises" in edges[INHIBITION]["reason"]
+    assert [(edges[key]["sign"], listed[key]["sign"]) for key in (WIRED[0], INHIBITION)] == [(1, 1), (-1, -1)]
 
 
 def test_attribution_supports_wired_edges_alone_and_orders_by_score(mined):
@@ -131,7 +131,7 @@ def test_validation_avoids_the_prompts_that_attribution_used(mined):
     assert not any(prompt["used_by_attribution"] for prompt in prompts)
 
 
-def test_an_edge_without_a_null_is_not_testable_and_that_is_no_failure(agent, files):
+def test_an_edge_without_unrelated_features_meets_random_directions(agent, files):
     few_words = [
         " ".join(word for word in text.split() if word[:-1] in ("w0", "w20", "w21", "w22")) for text in files.texts
     ]
@@ -139,10 +139,19 @@ def test_an_edge_without_a_null_is_not_testable_and_that_is_no_failure(agent, fi
     run_id = agent.discover(agent.capture(request))
     result = agent.job("validate_circuit_edges", run_id=run_id, candidate_keys=[list(WIRED[0])])
     (edge,) = result["edges"]
-    assert (edge["passed"], edge["effect_size"], edge["rung"]) == (False, None, 0)
+    assert (edge["passed"], edge["nulls"]) == (True, {"features": 3, "random_directions": 17})
+    assert 0.05 < edge["null_threshold"] < 0.5
+    assert agent.job("reproduce_validation", manifest_id=result["manifest_id"])["deltas"][0]["delta"] < 1e-4
+
+
+def test_an_edge_whose_ends_never_meet_is_not_testable_and_that_is_no_failure(mined):
+    agent, named = mined, {"circuit_id": mined.circuit(mined.sae_ids, [(0, 20, 1, 21)])["id"]}
+    result = agent.job("validate_circuit_edges", **named)
+    (edge,) = result["edges"]
+    assert (edge["passed"], edge["effect_size"], edge["q_value"], edge["rung"]) == (False, None, None, 0)
     assert edge["reason"].startswith("not testable")
     assert (result["n_tested"], result["survival"]) == (0, {"selected": None})
-    assert agent.candidates(run_id)[WIRED[0]]["tested_and_failed"] == []
+    assert agent.call("get_circuit", **named)["edges"][0]["tested_and_failed"] == []
     assert "no measurement" in agent.refusal("reproduce_validation", manifest_id=result["manifest_id"])
 
 

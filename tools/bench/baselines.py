@@ -185,6 +185,7 @@ class Usual:
     def validation(self, manifest: Json) -> Baseline:
         sample = manifest["prompts"][:: max(1, len(manifest["prompts"]) // 6)]
         result, drops = Baseline(f"{len(sample)} prompts"), []
+        passes = sum(1 + len(manifest["edges"][row["edge"]]["null_effects"]) for row in manifest["prompts"])
         for row in sample:
             design = EdgeDesign.model_validate(manifest["edges"][row["edge"]]["design"])
             tokens, at = self.tokens([row["tokens"]]), row["positions"]
@@ -193,8 +194,8 @@ class Usual:
             def read(cache: dict, down: Node = design.down, at: list = at) -> float:
                 return float(self.encode(down.layer, cache[site(down.layer)][0, at])[:, down.index].sum())
 
-            for null in [None, *sae.directions(design.null_features)]:
-                with result.timing(len(manifest["prompts"]) / len(sample)):
+            for null in [None, *sae.directions(design.null_features[: len(row["null_drops"])])]:
+                with result.timing(passes / (len(sample) * (1 + len(row["null_drops"])))):
                     clean = self.model.run_with_cache(tokens, names_filter=names)[1]
                     written = sae.contribution(clean[names[0]][0, at], design.up.indices)
                     change = torch.zeros_like(clean[names[0]])

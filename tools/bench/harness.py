@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
 import psutil
 
 from mistudio_mcp import registry
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.schema import Json
+from mistudio_mcp.server.tool import Call
 from mistudio_mcp.server.tools import TOOLS
 from mistudio_mcp.server.waiting import without_waiting
 from mistudio_mcp.store.manifests import StoredManifest
@@ -48,6 +50,12 @@ class Bench:
         self.workspace = Workspace(home, readable)
         self.executor = Executor(self.workspace, device)
         self.costs: dict[str, Cost] = {}
+
+    def call(self, tool: str, **arguments: object) -> Json:
+        """For a tool that answers at once."""
+        found = next(t for t in TOOLS if t.name == tool)
+        result = anyio.run(found.handler, Call(self.executor, lambda *_: anyio.sleep(0)), found.parse(arguments))
+        return result.model_dump(mode="json")
 
     def job(self, tool: str, **arguments: object) -> Json:
         parsed = without_waiting(next(t for t in TOOLS if t.name == tool).parse(arguments))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mistudio_mcp import __version__
 from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.circuits.formats.mistudio import to_definition
 from mistudio_mcp.circuits.notes import Faithfulness
 from mistudio_mcp.circuits.schemas import ExportDefinition, Exported, ExportSlices, Slices
@@ -41,6 +42,8 @@ def as_measured(circuit: Circuit) -> Structure:
         edge.sign, edge.notes = link.sign, link.measured() if link.standing.attempts else link.stated
     if circuit.faithfulness:
         structure.about.faithfulness = Faithfulness.model_validate(circuit.faithfulness)
+    if circuit.faithfulness or any(link.validation for link in circuit.links):
+        structure.about = structure.about.model_copy(update={"claim": claim_of(circuit)})
     return structure
 
 
@@ -70,13 +73,18 @@ def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
         mode="json"
     )
     path = export_file(
-        circuit, "slices", ".json", as_json(bundle), [as_measured(circuit).model_dump_json(), circuit.rung]
+        circuit,
+        "slices",
+        ".json",
+        as_json(bundle),
+        [as_measured(circuit).model_dump_json(), circuit.rung, claim_of(circuit)],
     )
     shown = leading(map(_fitting, bundle["definitions"][arguments.offset :]), SLICE_CHARACTERS)
     more = end if (end := arguments.offset + len(shown)) < len(slices) else None
     return Slices(
         parent_rung=circuit.rung,
         parent_rung_language=circuit.language,
+        parent_claim=claim_of(circuit),
         rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
         slices=shown,
         path=str(path),
@@ -109,6 +117,7 @@ def _slice(circuit: Circuit, sae: Dictionary) -> Json:
     return {
         "name": f"{about.name[:90]} (partial: layer {layer})",
         "narrative": f"{note}\n\n{about.narrative or ''}".strip()[:10_000],
+        "parent_claim": claim_of(circuit),
         "model": about.model,
         "sae": circuit.structure.stated(sae) or SaeRef(layer=layer),
         "members": [features[index] for index in sorted(features)],

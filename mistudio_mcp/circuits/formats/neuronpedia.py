@@ -82,7 +82,7 @@ def write_graph(scene: Scene) -> bytes:
     places = {(model, source_set) for model, _, source_set in map(_place, circuit.saes.values())}
     model, source_set = places.pop() if len(places) == 1 else (None, None)
     description = (
-        f"{circuit.about.name}. {', '.join([scene.verdict, *circuit.rung_manifest_ids])}. "
+        f"{circuit.about.name}. {', '.join([scene.verdict, *circuit.rung_manifest_ids])}. {scene.claim} "
         "Nodes are SAE features. "
         "A weight is an effect size over many prompts, or 0 for an untested edge. It is not an attribution on "
         "this prompt, which is only the circuit's best example."

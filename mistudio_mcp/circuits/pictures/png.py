@@ -1,6 +1,7 @@
 """A circuit as a PNG."""
 
 import io
+import textwrap
 import threading
 import warnings
 from typing import Any
@@ -14,10 +15,11 @@ from matplotlib.path import Path
 from PIL import Image
 from rich.cells import chop_cells
 
+from mistudio_mcp.circuits.pictures.arrows import Style
 from mistudio_mcp.circuits.pictures.layout import NODE_HEIGHT, NODE_WIDTH, Point
-from mistudio_mcp.circuits.pictures.scene import Scene, Style, figure
+from mistudio_mcp.circuits.pictures.scene import Scene
 
-MARGIN, LEAST_WIDTH, LINE = 24, 600, 19
+MARGIN, LEAST_WIDTH, LINE, CLAIM_LINE = 24, 600, 19, 15
 MOST_PIXELS = 4_500_000
 MOST_BYTES = 700_000  # In base64 this stays under the 1 MiB that clients accept.
 INK, MUTED = "#1c2430", "#5d6773"
@@ -53,9 +55,12 @@ class _Drawing:
         width = max(LEAST_WIDTH, layout.width)
         self._title = chop_cells(scene.name, int(width / 10.5))
         self._footer = chop_cells(self._citations(), int(width / 6.2))
-        if any(arrow.via for arrow in scene.arrows):
-            self._footer.insert(0, "A tag marks an edge between tokens, with its leading head as layer.head.")
-        top = 24 * len(self._title) + 62
+        self._claim = textwrap.wrap(scene.claim, int(width / 6.7))
+        if any(arrow.crosses for arrow in scene.arrows):
+            self._footer.insert(0, "Between tokens: the leading head and its measured share; ? if only seen to look.")
+        if any(arrow.link.validation for arrow in scene.arrows):
+            self._footer.insert(0, "An edge tested more than once shows passes/tests.")
+        top = 24 * len(self._title) + 66 + CLAIM_LINE * len(self._claim)
         bottom = layout.height + 16 + LINE * (len(scene.styles) + 1 + len(self._footer))
         self._size = width + 2 * MARGIN, top + bottom + 2 * MARGIN
         self._figure = Figure(figsize=(self._size[0] / 72, self._size[1] / 72))
@@ -89,12 +94,10 @@ class _Drawing:
     def _draw_heading(self, y: float) -> None:
         for number, line in enumerate(self._title):
             self._text(0, y + 10 + 24 * number, line, 17, weight="bold")
-        verdict = self._scene.verdict
-        if test := self._scene.circuit.faithfulness:
-            verdict += (
-                f"; necessity {figure(test['necessity'], '.2f')}, sufficiency {figure(test['sufficiency'], '.2f')}"
-            )
-        self._text(0, -50, verdict, 12, MUTED)
+        y += 24 * len(self._title) + 12
+        self._text(0, y, self._scene.verdict, 12)
+        for number, line in enumerate(self._claim):
+            self._text(0, y + 19 + CLAIM_LINE * number, line, 11, MUTED)
 
     def _draw_graph(self) -> None:
         scene, layout = self._scene, self._scene.layout
@@ -104,13 +107,13 @@ class _Drawing:
             x, y = points[-1]
             shortened: list[Point] = [*points[:-1], (x - 8, y)]
             self._line(Path(shortened, [Path.MOVETO, *[Path.CURVE4] * (len(points) - 1)]), arrow.style, arrow.width)
-            head = [(x, y), (x - 10, y - 3 - arrow.width / 2), (x - 10, y + 3 + arrow.width / 2)]
+            head = [(x + right, y + down) for right, down in arrow.tip]
             self._axes.add_patch(Polygon(head, color=arrow.style.colour, lw=0))
-            if tag := arrow.link.edge.port or arrow.via:
+            if arrow.tag:
                 start = points[0]
                 box = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": arrow.style.colour, "lw": 0.8}
                 x, y = (start[0] + points[3][0]) / 2, (start[1] + points[3][1]) / 2
-                self._text(x, y, tag.partition(" ")[0], 9, ha="center", bbox=box)
+                self._text(x, y, arrow.tag, 9, ha="center", bbox=box)
         for node, (x, y) in zip(scene.nodes, layout.corners, strict=True):
             fill = "#fdf3df" if node.member.node.cluster_id else "#f2f5f9"
             frame = FancyBboxPatch(

@@ -1,0 +1,128 @@
+"""How an edge is drawn, and what is said of it."""
+
+from dataclasses import dataclass
+
+from mistudio_mcp.circuits.link import Link
+from mistudio_mcp.circuits.pictures.layout import Point
+from mistudio_mcp.circuits.pictures.text import Facts, figure
+from mistudio_mcp.graph.evidence import CLAIMED, NOT_VALIDATED, UNDECIDED, Rung
+
+
+@dataclass(frozen=True)
+class Style:
+    legend: str
+    colour: str
+    dashes: tuple[int, ...] = ()
+    is_barred: bool = False
+    """It ends in a bar, and not in a point."""
+
+
+VALIDATED = Style(Rung.VALIDATED.language, "#0b4f8a")
+CARRIED = Style(f"{Rung.VALIDATED.language}, of type persistence", "#7db8e0")
+INHIBITING = Style(f"{Rung.VALIDATED.language}, inhibits", "#0f8a5f", is_barred=True)
+OPEN = Style(f"{UNDECIDED}: passed alone, missed the correction", "#3b3b3b", (1, 4, 6, 4))
+SUGGESTED = Style(Rung.ATTRIBUTION.language, "#c98300", (7, 4))
+ASSOCIATED = Style(Rung.ASSOCIATED.language, "#7a828c", (2, 3))
+UNVERIFIED = Style(CLAIMED, "#9b6bc0", (9, 3, 2, 3))
+FAILED = Style(NOT_VALIDATED, "#cc3d2e", (3, 6))
+STYLES = (VALIDATED, INHIBITING, CARRIED, OPEN, SUGGESTED, ASSOCIATED, UNVERIFIED, FAILED)
+
+
+@dataclass(frozen=True)
+class Arrow:
+    link: Link
+    up: int
+    down: int
+    width: float
+
+    @property
+    def style(self) -> Style:
+        link = self.link
+        if link.rung == Rung.VALIDATED:
+            return INHIBITING if link.sign < 0 else CARRIED if link.type == "persistence" else VALIDATED
+        if link.standing.tested_and_failed or link.tally.against:
+            return FAILED
+        if link.tally.tests:
+            return OPEN
+        return SUGGESTED if link.rung == Rung.ATTRIBUTION else UNVERIFIED if link.claimed_rung else ASSOCIATED
+
+    @property
+    def tip(self) -> list[Point]:
+        """Its outline, around the point at which the edge ends."""
+        reach = 3 + self.width / 2
+        if self.style.is_barred:
+            return [(-4, -reach - 3), (-8, -reach - 3), (-8, reach + 3), (-4, reach + 3)]
+        return [(0, 0), (-10, -reach), (-10, reach)]
+
+    @property
+    def crosses(self) -> bool:
+        return self.link.type == "attention_mediated"
+
+    @property
+    def _heads(self) -> list[str]:
+        """Each with its share where that was measured."""
+        link = self.link
+        measured = [f"{layer}.{number} {share:.0%}" for (layer, number), share in link.head_shares.items()]
+        named = link.measured().heads_between(link.edge.up, link.edge.down)
+        return measured or [f"{layer}.{number}" for layer, number in named]
+
+    @property
+    def tag(self) -> str:
+        link, tally, across = self.link, self.link.tally.view, None
+        if self.crosses:
+            across = f"head {self._heads[0]}{'' if link.head_shares else '?'}" if self._heads else "attention"
+        return " ".join(filter(None, [link.edge.port, across, f"{tally.passes}/{tally.tests}" * (tally.tests > 1)]))
+
+    @property
+    def _attention_facts(self) -> Facts:
+        link, heads = self.link, ", ".join(self._heads)
+        together = link.validation.details.get("head_share") if link.validation else None
+        jointly = "" if together is None or len(self._heads) < 2 else f"; together {together:.0%}"
+        facts = [("Heads, with the measured share of each", heads + jointly)]
+        if not link.head_shares:
+            facts = [("Heads seen to look there", f"{heads}; no single head's share was measured{jointly}")]
+        distance = (link.stated.type_signals or {}).get("typical_distance")
+        return facts * bool(heads) + [("Typical distance", str(distance))] * isinstance(distance, int)
+
+    @property
+    def facts(self) -> Facts:
+        link, stated = self.link, self.link.stated
+        cited = f", {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
+        facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}")]
+        facts += [("Tally", f"{link.tally} on {link.validation.subject.title}")] if link.validation else []
+        facts.append(("Type", link.type + ", inhibitory" * (link.standing.sign == -1)))
+        facts += [("Into", link.edge.port)] if link.edge.port else []
+        facts += self._attention_facts if self.crosses else []
+        if link.claimed_rung:
+            facts.append(
+                ("Claimed, not measured", f"rung {link.claimed_rung}, effect size {figure(stated.effect_size)}")
+            )
+        if stated.tested_and_failed:
+            facts.append(("Reported by its document", NOT_VALIDATED))
+        if stats := stated.coactivation:
+            heldout = {True: "replicated", False: "not replicated", None: "not tested"}[stats.replicated_heldout]
+            adjusted = (stats.model_extra or {}).get("token_adjusted_pmi")
+            given_token = f" ({figure(adjusted, '.2f')} given the token)" if isinstance(adjusted, float) else ""
+            pmi = f"PMI {figure(stats.pmi)}{given_token} over {figure(stats.support, ',')} tokens"
+            facts.append(("Co-firing", f"{pmi}; held-out: {heldout}"))
+        if gradient := link.attribution:
+            score, controls = (figure(gradient.details[key]) for key in ("score", "control_threshold"))
+            facts.append(
+                ("Attribution", f"{score} against {controls} for controls; {gradient.details['reason'] or 'supported'}")
+            )
+        draws = set()
+        for attempt in link.standing.at(Rung.VALIDATED):
+            test = attempt.details
+            share, tokens = ("head", "the linked tokens") if self.crosses else ("direct", "the upstream one's tokens")
+            change = "drop" if attempt.sign > 0 else "rise"
+            corrected = f"; q = {figure(test['q_value'], '.2g')}" if "q_value" in test else ""
+            outcome = (
+                f"{link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])} against a null of "
+                f"{figure(test['null_threshold'])}{corrected}; a {change} in {test['sign_consistency']:.0%} of "
+                f"{test['n_prompts']} prompts; "
+                f"{share} share {figure(test[f'{share}_share'], '.0%')}; the downstream unit fires on "
+                f"{test['cofire_rate']:.0%} of {tokens}; {attempt.source_id}"
+            )
+            facts.append(("The same intervention again" if attempt.draw in draws else "Intervention", outcome))
+            draws.add(attempt.draw)
+        return facts

@@ -1,0 +1,50 @@
+"""Controlling the false discovery rate among the edges of one call, with as few nulls as that takes.
+
+1. Each edge has been measured against its first nulls. One that fails alone counts with p = 1.
+2. An edge is open while it has beaten every null. Benjamini-Hochberg, with each open edge at the least p-value that
+   it could reach, gives the loosest cut that is still possible.
+3. Open edges whose p-value is above that cut get more nulls. Some close, the cut tightens, and step 2 follows again.
+
+It ends with the discoveries that all 1,000 nulls for every edge would give.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from scipy.stats import false_discovery_control
+
+from mistudio_mcp.experiments.edges import MOST_NULLS
+from mistudio_mcp.schema import Array
+
+GROWTH = 3
+"""A round at most triples an edge's nulls, so that little is measured past the one that closes it."""
+
+
+class Hypothesis(Protocol):
+    @property
+    def p_value(self) -> float: ...
+
+    @property
+    def n_nulls(self) -> int: ...
+
+    @property
+    def is_open(self) -> bool: ...
+
+
+def q_values(p_values: Sequence[float]) -> Array:
+    return np.asarray(false_discovery_control(p_values) if len(p_values) else []).round(12)
+
+
+def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Callable[[int, int], None]) -> None:
+    """`extend` gives the hypothesis of some number so many nulls in all."""
+    while True:
+        best = [1 / (MOST_NULLS + 1) if test.is_open else test.p_value for test in family]
+        if not (possible := int((q_values(best) <= fdr_q).sum())):
+            return
+        needed = min(MOST_NULLS, math.ceil(round(len(family) / (fdr_q * possible), 9)) - 1)
+        if not (short := [number for number, test in enumerate(family) if test.is_open and test.n_nulls < needed]):
+            return
+        for number in short:
+            extend(number, min(needed, GROWTH * family[number].n_nulls))
