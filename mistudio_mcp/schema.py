@@ -60,7 +60,7 @@ class Page(Result):
 
 class Paging(Arguments):
     limit: int = Field(default=20, ge=1, le=500)
-    """The most items; see `next_offset`."""
+    """The most items."""
     offset: Index = 0
     """To skip."""
 

@@ -97,5 +97,6 @@ def _provenance(run: RunView) -> Json:
         "corpus_ref": _corpus_ref(run),
         "split": f"80/20 by document, seed {capture.split['seed']}",
         "thresholds": {"s_min": options["s_min"], "fdr_q": options["fdr_q"], "epsilon": capture.arguments["epsilon"]},
+        "edges_tested": len(run.record.tested_ranks),
         "discovered_at": run.record.created_at,
     }

@@ -13,7 +13,10 @@ NAMED = 3
 
 
 def claim_of(circuit: Circuit) -> str:
-    return f"{_of_edges(circuit.links)}. {'; '.join([_of_faithfulness(circuit.trials), *_of_genetics(circuit)])}."
+    tested = circuit.about.discovery and circuit.about.discovery.edges_tested
+    was_selected = circuit.record.discovery_run_id and tested and tested > len(circuit.links)
+    edges = _of_edges(circuit.links) + f"; its run had tested {tested}" * bool(was_selected)
+    return f"{edges}. {'; '.join([_of_faithfulness(circuit.trials), *_of_genetics(circuit)])}."
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -75,6 +75,7 @@ class Link:
             "rung": int(self.rung),
             "claimed_rung": self.claimed_rung,
             "tested_and_failed": sorted({*self.stated.tested_and_failed, *self.standing.tested_and_failed}),
+            "tally": None,
             "effect_size": None,
             "validation_manifest_ref": None,
         }

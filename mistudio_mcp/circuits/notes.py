@@ -96,6 +96,8 @@ class DiscoveryProvenance(DocumentPart):
     split: str | None = None
     thresholds: dict[str, float] | None = None
     discovered_at: str | None = None
+    edges_tested: Any = Field(default=None, exclude_if=is_none)
+    """Ours: by its run, when the circuit was built."""
 
 
 class EdgeNotes(DocumentPart):

@@ -46,7 +46,7 @@ class MemberInput(Arguments):
     node: str | None = None
     """Such as head:9.9, mlp:3 or feature:<sae_id>:12."""
     layer: Index | None = None
-    """Or this, with one of the next two."""
+    """With one of the next two."""
     feature: FeatureInput | None = None
     """A feature, with how it steers."""
     cluster_profile_id: str | None = None
@@ -321,8 +321,7 @@ class Slices(Page):
 
 class RenderCircuit(CircuitId):
     format: Literal["png", "html", "markdown", "neuronpedia"] = "png"
-    """png is also returned as an image. html is one offline page to click through. markdown sets out all the
-    evidence. neuronpedia is a graph to upload there."""
+    """png is also returned as an image. html is an offline page. markdown has all the evidence."""
 
 
 class Rendered(Result):

@@ -7,7 +7,8 @@ from pydantic_core import to_json
 
 from mistudio_mcp.assets.provenance import describe_assets, keep_manifest
 from mistudio_mcp.features.lookup import capture_of_sae
-from mistudio_mcp.genetics.lab import Lab
+from mistudio_mcp.genetics.components import parts_of
+from mistudio_mcp.genetics.lab import Lab, names
 from mistudio_mcp.genetics.payload import SECTIONS, KnockoutScores, StudyDesign, StudyRecord
 from mistudio_mcp.genetics.pictures import draw
 from mistudio_mcp.genetics.request import Study
@@ -15,7 +16,8 @@ from mistudio_mcp.genetics.results import Finding
 from mistudio_mcp.genetics.schemas import Criterion, OnBehavior
 from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, leading, rounded
+from mistudio_mcp.schema import Json, digest, leading, rounded
+from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import ManifestRecord, new_id
 
@@ -46,6 +48,7 @@ def report(
     behavior |= {"noise_floor": rounded(floor)} if (floor := lab.baseline.noise_floor) else {}
     statuses = {name: finding.status for name, finding in findings.items()}
     headline: Json = {"behavior_id": study.behavior.id, "behavior": behavior["name"], "ablation": lab.ablation}
+    headline |= {"members": members_digest(study)} if findings else {}
     headline |= {"criteria": statuses} | {
         key: body[key] for key in ("language", "strengthens", "skipped") if key in body
     }
@@ -106,3 +109,14 @@ def _legend(job: Job, study: Study, parts: Iterable[PlacedNode]) -> dict[str, Js
         facts = {"layer": part.node.layer, "label": labels.get(part.node.index), "top_tokens": tokens}
         entries.append((part.name, {name: fact for name, fact in facts.items() if fact is not None}))
     return dict(leading(entries, LEGEND_CHARACTERS))
+
+
+def members_digest(study: Study) -> str:
+    return digest(names(parts_of(study.members)))
+
+
+def sets_tried(catalog: Catalog, study: Study) -> int:
+    """On this behaviour, this one included. Nothing corrects for trying many, so the verdict tells."""
+    earlier = (manifest.summary for manifest in catalog.find(ManifestRecord))
+    on_behavior = (summary for summary in earlier if summary.get("behavior_id") == study.behavior.id)
+    return len({members_digest(study), *(summary["members"] for summary in on_behavior if "members" in summary)})

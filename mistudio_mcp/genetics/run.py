@@ -16,7 +16,7 @@ from mistudio_mcp.genetics.components import parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
 from mistudio_mcp.genetics.payload import StudyRecord
 from mistudio_mcp.genetics.protocol import run_criteria
-from mistudio_mcp.genetics.reporting import report
+from mistudio_mcp.genetics.reporting import report, sets_tried
 from mistudio_mcp.genetics.request import (
     EXACT_SHAPLEY,
     Study,
@@ -92,7 +92,8 @@ def run_genetics_protocol(job: Job, arguments: Measure) -> results.ProtocolResul
     study, left_out = resolve(job.workspace, options), skipped(options)
     lab, names = _lab_for(job, study, options), [name for name in CODES if name not in left_out]
     findings = run_criteria(lab, study.members, study.instruments, options, names, job.phase)
-    body, named = verdict(findings, left_out).model_dump(mode="json"), parts_of([*study.members, *study.instruments])
+    body = verdict(findings, left_out, sets_tried(job.catalog, study)).model_dump(mode="json")
+    named = parts_of([*study.members, *study.instruments])
     fields = report(job, study, lab, "genetics_protocol", arguments, body, findings, named)
     advice = call("reproduce_validation", manifest_id=fields["manifest_id"])
     if study.circuit:

@@ -26,7 +26,7 @@ class OnBehavior(Arguments):
     behavior_id: Id
     """From define_behavior."""
     ablation: Ablation = "mean"
-    """What replaces a component."""
+    """What replaces a node."""
     seed: Seed = 0
     """For all draws."""
 
@@ -42,7 +42,7 @@ class Screen(OnBehavior):
 
 class Measure(OnBehavior):
     components: Components | None = None
-    """Nodes, such as head:9.6 or mlp:3@-1. An inner list is a group."""
+    """Such as head:9.6 or mlp:3@-1. An inner list is a group."""
     circuit_id: Id | None = None
     """In place of `components`."""
 

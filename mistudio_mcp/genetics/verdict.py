@@ -68,7 +68,7 @@ def _of_estimates(finding: InstrumentValidity) -> str:
     return f"{naive}; the IV estimate is {finding.iv_estimate:.3g}"
 
 
-def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion]) -> ProtocolVerdict:
+def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion], sets_tried: int) -> ProtocolVerdict:
     passed = {name for name, finding in findings.items() if finding.status == "pass"}
     sensitivity = findings.get("confounding_sensitivity")
     if (
@@ -82,6 +82,7 @@ def verdict(findings: Mapping[Criterion, Finding], skipped: Sequence[Criterion])
         findings[name].language if name in findings else f"{TITLES[name]} ({code}) not tested: it was skipped."
         for name, code in CODES.items()
     ]
+    sentences += [f"{sets_tried} sets of components have been tested on this behaviour."] * (sets_tried > 1)
     return ProtocolVerdict(
         criteria={name: finding.model_dump(mode="json") for name, finding in findings.items()},
         skipped=list(skipped),

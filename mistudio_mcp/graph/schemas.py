@@ -14,7 +14,7 @@ class NodeRef(Arguments):
     node: str | None = None
     """Its name."""
     layer: Index | None = None
-    """Or this, with one of the next two."""
+    """With one of the next two."""
     feature_idx: Index | None = None
     """A feature."""
     cluster_profile_id: Id | None = None

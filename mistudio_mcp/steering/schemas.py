@@ -151,7 +151,7 @@ class Calibrate(Arguments):
     step_budget: int = Field(default=10, ge=2, le=40)
     """Dials to judge."""
     probe_count: int = Field(default=8, ge=1, le=MAX_PROBES)
-    """Probes for the search. Up to 50 others confirm its result."""
+    """For the search. Up to 50 others confirm it."""
     probes: Annotated[list[Probe], Field(min_length=1, max_length=MAX_PROBES)] | None = None
     """Your own, in place of those."""
     margin: float = Field(default=0.15, ge=0, le=MAX_DIAL)

@@ -30,11 +30,11 @@ class RunFaithfulness(Arguments):
     ablation: Ablation | None = None
     """Default: counterfactual if the behaviour has those, else zero."""
     capture_run_id: Id | None = None
-    """Supplies the prompts if no behaviour does. Default: the circuit's own, or another with its SAEs."""
+    """Supplies the prompts if no behaviour does. Default: one with its SAEs."""
     k_nonmembers: int | None = Field(default=None, ge=1, lt=2**31)
-    """For sufficiency, ablate only this many non-members a layer, the most active. This earns no rung. Default: all."""
+    """For sufficiency, ablate only so many non-members a layer, the most active. It earns no rung."""
     ablate_all_n: int | None = Field(default=None, ge=1, lt=2**31)
-    """The same for the run that ablates everything. Default: all."""
+    """The same for the run that ablates everything."""
     n_prompts: int = Field(default=16, ge=MIN_PROMPTS, le=128)
     """Examples, or prompts drawn for each top member in turn."""
     seed: Seed = 0

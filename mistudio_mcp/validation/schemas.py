@@ -30,29 +30,29 @@ ManifestKind = Literal[
 
 class ValidateEdges(Arguments):
     run_id: Id | None = None
-    """The discovery run whose candidates are tested."""
+    """A discovery run."""
     circuit_id: Id | None = None
     """A circuit, in place of a run. All of its edges are tested."""
     capture_run_id: Id | None = None
-    """With circuit_id: the capture that supplies the prompts. Default: its own, or one with its SAEs."""
+    """Supplies a circuit's prompts. Default: its own, or one with its SAEs."""
     ordering: Literal["coact", "attr", "both"] = "coact"
     """Take the top k by PMI, by attribution, or by each, which also gives the uplift."""
     k: int = Field(default=20, ge=1, le=200)
     """Edges per ordering."""
     edge_type: EdgeType | None = None
-    """Only candidates of this type. Run attribution first: it makes the types far more accurate."""
+    """Only of this type. Attribution makes the types far more accurate."""
     candidate_keys: CandidateKeys | None = None
     """Test just these [up node, down node] or [up_layer, up, down_layer, down], from all that survived FDR."""
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
-    """Under 5, an edge is not testable."""
+    """Where both ends fire."""
     null_samples: int = Field(default=20, ge=MIN_NULL_SAMPLES, le=200)
-    """Unrelated directions to compare with. The correction draws more where it needs them."""
+    """Unrelated directions. The correction may draw more."""
     sign_frac: float = Field(default=DEFAULT_SIGN_FRACTION, ge=0, le=1)
     """The share of prompts that must show the effect's sign. Below the default, a pass earns no rung."""
     min_effect: float = Field(default=DEFAULT_MIN_EFFECT, ge=0, le=1)
     """The least change, as a share of the clean activation. Below the default, a pass earns no rung."""
     fdr_q: float = Field(default=ALPHA, gt=0, le=1)
-    """The false discovery rate among this call's edges. Above the default, a pass earns no rung."""
+    """The false discovery rate. Above the default, a pass earns no rung."""
     baseline: Literal["zero", "mean"] = "zero"
     """What the upstream feature is set to: 0, or its corpus mean."""
     seed: Seed = 0

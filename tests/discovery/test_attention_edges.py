@@ -163,6 +163,7 @@ def test_circuits_exports_and_pictures_carry_the_edge(copying):
     copying.job("validate_circuit_edges", run_id=copying.run_id)
     circuit = copying.call("build_circuit_from_discovery", run_id=copying.run_id, name="Copy")
     named = {"circuit_id": circuit["id"]}
+    assert "its run had tested 2" in circuit["claim"]
     assert copying.call("update_circuit", **named, edges=circuit["edges"])["edges"] == circuit["edges"]
     result = copying.job("run_circuit_faithfulness", **named)
     assert (result["necessity"], result["sufficiency"], result["rung"]) == pytest.approx((1, 1, 3), abs=0.01)

@@ -200,7 +200,8 @@ def test_padding_a_bias_and_an_inhibitor_earn_nothing(agent, data):
     wired = study(agent, data, blocks, sae_layers=[0])
     assert wired.measure("measure_knockout_order", mlps(0, 1, 2, 3))["status"] == "not_testable"
     assert wired.measure("measure_allelic_series", [wired.feature(0, "one")])["status"] == "fail"
-    assert wired.measure("run_genetics_protocol", mlps(5))["strengthens"] == []
+    result = wired.measure("run_genetics_protocol", mlps(5))
+    assert (result["strengthens"], "3 sets of components have been tested" in result["language"]) == ([], True)
 
 
 def test_a_position_from_the_start_is_restored_there_in_a_shorter_counterfactual(agent, data):

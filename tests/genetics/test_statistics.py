@@ -137,4 +137,4 @@ def test_trend_is_spearmans(values):
 )
 def test_a_failed_criterion_stops_its_transition_and_all_later_ones(failed, strengthened):
     findings = {name: Finding(status="fail" if name in failed else "pass", reason="") for name in CODES}
-    assert [own["transition"] for own in verdict(findings, []).strengthens] == list(TRANSITIONS)[:strengthened]
+    assert [own["transition"] for own in verdict(findings, [], 1).strengthens] == list(TRANSITIONS)[:strengthened]
