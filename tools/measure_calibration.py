@@ -1,6 +1,6 @@
 """Calibrates three circuits of different strength, and asks 30 other facts at each default dial. No judge grades those.
 
-python -m tools.measure_calibration HOME     (a home that `mistudio-mcp demo --steering --home HOME` has filled)
+python -m tools.measure_calibration HOME [THEME...]     (after `mistudio-mcp demo --steering --home HOME`)
 """
 
 import sys
@@ -40,7 +40,8 @@ def answers(circuit_id: str, dial: float) -> list[tuple[str, str, str]]:
     return [(OTHER_FACTS[t["prompt"]], t["unsteered_output"], t["samples"][0]["steered_output"]) for t in transcripts]
 
 
-for theme, share in SHARES_OF_MAXIMUM.items():
+for theme in sys.argv[2:] or SHARES_OF_MAXIMUM:
+    share = SHARES_OF_MAXIMUM[theme]
     circuit_id, started = circuit_for(theme, share), time.perf_counter()
     result = bench.job("calibrate_circuit_strength", circuit_id=circuit_id)
     print(

@@ -1,8 +1,9 @@
-"""Measures local judges on right and wrong answers.
+"""Measures local judges on right and wrong answers: from templates, and model-labelled ones of a steered SmolLM2.
 
 python -m tools.measure_judges google/flan-t5-base HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
+import json
 import sys
 import time
 from collections import Counter
@@ -15,6 +16,8 @@ from mistudio_mcp.engine.instructed import InstructionModel
 from mistudio_mcp.steering.judge import Answer, Hearing, Unreliable
 from mistudio_mcp.steering.local_judge import LocalJudge
 from tools.judge_cases import MEASURED, cases
+
+steered = list(map(json.loads, Path(__file__).with_name("steered_answers.jsonl").read_text().splitlines()))
 
 for name in sys.argv[1:]:
     folder = snapshot_download(
@@ -42,3 +45,9 @@ for name in sys.argv[1:]:
         f"missed: {dict(Counter(kind for kind, _ in missed))}",
         flush=True,
     )
+    errors = Counter(
+        "right ones rejected" if row["correct"] else "wrong ones accepted"
+        for row in steered
+        if judge.is_correct(Answer(row["question"], row["expected"], row["output"])) != row["correct"]
+    )
+    print(f"  steered: {1 - errors.total() / len(steered):.1%} of {len(steered)}; {dict(errors)}", flush=True)

@@ -109,7 +109,9 @@ class Circuit:
 
     def _earns_rung_3(self, trial: Trial) -> bool:
         is_wired = bool(self.links) and not self.loose_members
-        return trial.tally.holds and is_wired and all(n.standing.is_validated_for(trial.subject) for n in self.links)
+        return (
+            bool(trial.own_passes) and is_wired and all(n.standing.is_validated_for(trial.subject) for n in self.links)
+        )
 
     @property
     def loose_members(self) -> list[Member]:

@@ -43,12 +43,14 @@ class Trial:
 
 
 def trials_of(catalog: Catalog, record: CircuitRecord, history: Standing) -> list[Trial]:
-    """Copies of a circuit share their votes. Each needs a pass of its own, made since its structure last changed."""
+    """Copies of a circuit share their votes. Each is told of their failures, and of their passes once it has had a full
+    test of its own since its structure last changed."""
     own = [attempt for attempt in history.attempts if attempt.source_id in record.faithfulness_manifests]
     trials = []
     for tally in history.tallies(Rung.FAITHFUL):
         passes = [a for a in own if tally.holds and a.vote == "pass" and history.counted_for(a) in tally.passes]
-        if deciding := next(reversed(passes), None) if tally.holds else tally.deciding:
+        is_tested = any(a.vote and history.counted_for(a) in tally.tests for a in own)
+        if (deciding := next(reversed(passes), tally.deciding)) and (is_tested or not tally.holds):
             trials.append(trial_by(catalog, deciding, tally, [attempt.source_id for attempt in passes]))
     return trials
 

@@ -54,7 +54,10 @@ def _best_share(standing: Standing) -> tuple[float, TypeBasis] | None:
 
 
 def edge_type(presumed: EdgeType, standing: Standing) -> EdgeType:
-    """From the latest direct share that an intervention, or else a gradient, has given."""
+    """From the latest direct share that an intervention, or else a gradient, has given. An edge that has
+    validated as inhibitory carries nothing forward, whichever way it acts."""
+    if standing.sign == -1 and presumed != "attention_mediated":
+        return "computed"
     return _type_for(best[0]) if (best := _best_share(standing)) else presumed
 
 

@@ -10,6 +10,7 @@ from mistudio_mcp.schema import Array
 
 PARTNER_P = 0.01
 POOL_FACTOR = 3
+MOST_NULLS = 1000
 
 
 def non_partners(counts: Array, cofirings: Array, down_count: int, n_tokens: int) -> Array:
@@ -43,8 +44,17 @@ def rank_test(value: float, controls: Array) -> tuple[float, float | None]:
 
 
 def sequential_p(value: float, controls: Array, n_first: int) -> float:
-    """The rank test on the first controls. If the value beats all of those, it is Besag and Clifford's (1991,
-    Biometrika 78(2)) with h = 1: one over the place of the first control that reaches it. More controls can only
-    lower that, so the drawing may stop whenever it suits."""
-    first_reaching = int(np.append(np.abs(controls) >= abs(value), True).argmax())
-    return rank_test(value, controls[:n_first])[0] if first_reaching < n_first else 1 / (1 + first_reaching)
+    """The rank test on the first controls. A value that beats them all goes on until a control reaches it, after
+    Besag and Clifford (1991), and gets the rank test's p at that point: 2 / (n + 1). That is twice their exact value,
+    which leaves room for later controls being matched less well. More controls can only lower it, so the drawing may
+    stop whenever it suits."""
+    n_beaten = int(np.append(np.abs(controls) >= abs(value), True).argmax())
+    if n_beaten >= MOST_NULLS:
+        return 1 / (n_beaten + 1)
+    first = rank_test(value, controls[:n_first])[0]
+    return first if n_beaten < n_first else min(first, 2 / (n_beaten + 2))
+
+
+def controls_to_reach(p_value: float) -> int:
+    """How many a value must beat, once it has gone on."""
+    return min(MOST_NULLS, math.ceil(round(2 / p_value, 9)) - 2)

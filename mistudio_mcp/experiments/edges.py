@@ -6,6 +6,7 @@ import numpy as np
 
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.links import marked, with_marks
+from mistudio_mcp.experiments.controls import MOST_NULLS
 from mistudio_mcp.experiments.corpus import Sampler
 from mistudio_mcp.graph.claims import Edge, Head
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
@@ -13,7 +14,6 @@ from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Model
 
 SHOWN_CONTEXT = 24
-MOST_NULLS = 1000
 COMBINED = 4
 """So many unrelated features make one null, once they have all served alone."""
 LEAST_TO_COMBINE = 8

@@ -143,7 +143,7 @@ class Standing:
     def verdict(self, attempt: Attempt) -> str:
         """How one of this edge's validations is worded."""
         first, tally = self.counted_for(attempt), self.tally_on(attempt.rung, attempt.subject)
-        if not attempt.passed and not attempt.undecided:
+        if not attempt.passed and (not attempt.undecided or first.vote == "fail"):
             return NOT_VALIDATED
         if first.vote != "pass" and (not attempt.passed or (attempt.strict and first.vote == "undecided")):
             return UNDECIDED
@@ -152,5 +152,5 @@ class Standing:
     @property
     def tested_and_failed(self) -> list[int]:
         """[2] once a validation has failed. A weak gradient is no failed test: it misses real edges."""
-        failed = any(not attempt.passed and not attempt.undecided for attempt in self.at(Rung.VALIDATED))
+        failed = any(not attempt.passed and attempt.vote == "fail" for attempt in self.at(Rung.VALIDATED))
         return [int(Rung.VALIDATED)] if failed else []

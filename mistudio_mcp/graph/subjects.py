@@ -27,9 +27,8 @@ class Subject:
         return f'the behaviour "{self.name}"' if self.behavior_id else "a corpus"
 
     def resembles(self, other: "Subject") -> bool:
-        """Most of the smaller one's examples are in the other, so neither dropping nor adding some buys a new tally."""
-        fewest = min(len(self.examples), len(other.examples))
-        return self == other or 2 * len(self.examples & other.examples) > fewest
+        """Most examples of each are in the other, so neither dropping nor adding a few buys a new tally."""
+        return self == other or 2 * len(self.examples & other.examples) > max(len(self.examples), len(other.examples))
 
 
 CORPUS = Subject()

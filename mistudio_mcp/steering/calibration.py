@@ -43,7 +43,7 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
             cliff_reached=search.cliff.first_failure is not None,
             first_failure=search.cliff.first_failure,
             non_monotone=search.cliff.non_monotone,
-            probe_set=[probe.model_dump() for probe in search.selection.probes],
+            probe_set=[p.model_dump() for n, p in enumerate(search.selection.probes) if n not in search.excused],
             confirmation=search.confirmation,
             judge_metric_id=choice.metric_id,
             step_budget=arguments.step_budget,
@@ -69,6 +69,7 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
         "steps" if search.steps else "probes" if search.selection.tried else "verdicts" if search.hearing else "drift"
     )
     advice = f"{call('get_validation_manifest', manifest_id=manifest_id, section=section)} shows what this rests on."
+    answered = [*search.selection.probes, *search.selection.fresh]
     return Calibrated(
         manifest_id=manifest_id,
         calibration_status=status,
@@ -78,9 +79,7 @@ def calibrate(job: Job, arguments: Calibrate) -> Calibrated:
         judge=choice.model_dump(),
         steps=list(map(_counted, payload.steps)),
         confirmations=list(map(_counted, payload.confirmations)),
-        replaced_probes=[
-            probe.prompt[:200] for probe in given if search.selection.tried and probe not in search.selection.probes
-        ],
+        replaced_probes=[probe.prompt[:200] for probe in given if search.selection.tried and probe not in answered],
         next=advice
         if is_current
         else "The circuit was edited meanwhile, so this does not count for it. Calibrate again.",

@@ -16,7 +16,8 @@ from mistudio_mcp.steering.schemas import Probe
 
 SPARE = 20
 BANK_ROUND = 30
-FEWEST_SEARCHED = 3
+FEWEST_SEARCHED, GIVEN_KEPT = 3, 5
+"""The search keeps so many probes, and so many of the caller's, even if none is then left to confirm it."""
 MOST_REJECTED = 0.2
 """The share of plainly right answers that a judge may reject."""
 LEAST_CONFIDENCE = 0.75
@@ -103,7 +104,7 @@ class ProbeChoice:
                 rejected.append(baseline)
             if (len(self.probes), len(self.fresh)) == (n, n_fresh):
                 break
-        self._share(max(n_given, FEWEST_SEARCHED), n_fresh)
+        self._share(max(min(n_given, GIVEN_KEPT), FEWEST_SEARCHED), n_fresh)
         if len(rejected) > MOST_REJECTED * (len(rejected) + len(self.probes) + len(self.fresh)):
             raise Unreliable(
                 f"the judge rejected the unsteered {rejected[0][:100]!r}, which contains the expected answer"

@@ -26,8 +26,8 @@ from mistudio_mcp.steering.probes import ProbeChoice
 from mistudio_mcp.steering.request import JudgeChoice, allowed_endpoint
 from mistudio_mcp.steering.schemas import Calibrate, Confirmation, Probe, Status
 
-LEAST_HELD = 0.92
-"""Of the fresh probes."""
+LEAST_HELD, LEAST_HELD_AT_ONSET = 0.96, 0.92
+"""Of the fresh probes. A dial is lowered on less evidence than it takes to give up the band."""
 PROBES_PER_EXCUSED = 4
 LOW_CLIFF = 0.2
 LEAST_ANSWER_TOKENS = 8
@@ -96,7 +96,8 @@ class Search:
         def holds_afresh(dial: float) -> bool:
             self.job.progress(0.7 + 0.05 * len(self.confirmations), "Confirming the default dial.")
             self.confirmations += self._judged(hearing, self.selection.fresh, [dial])
-            return sum(self.confirmations[-1]["correct"]) >= LEAST_HELD * len(self.selection.fresh)
+            least = LEAST_HELD if dial > onset else LEAST_HELD_AT_ONSET
+            return sum(self.confirmations[-1]["correct"]) >= least * len(self.selection.fresh)
 
         found = find_cliff(holds, onset, self.arguments.step_budget)
         wrong = self._wrong_at(onset) or []

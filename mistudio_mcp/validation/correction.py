@@ -8,14 +8,13 @@
 It ends with the discoveries that all 1,000 nulls for every edge would give.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 from scipy.stats import false_discovery_control
 
-from mistudio_mcp.experiments.edges import MOST_NULLS
+from mistudio_mcp.experiments.controls import MOST_NULLS, controls_to_reach
 from mistudio_mcp.schema import Array
 
 GROWTH = 3
@@ -43,8 +42,10 @@ def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Calla
         best = [1 / (MOST_NULLS + 1) if test.is_open else test.p_value for test in family]
         if not (possible := int((q_values(best) <= fdr_q).sum())):
             return
-        needed = min(MOST_NULLS, math.ceil(round(len(family) / (fdr_q * possible), 9)) - 1)
-        if not (short := [number for number, test in enumerate(family) if test.is_open and test.n_nulls < needed]):
+        cut = fdr_q * possible / len(family)
+        needed = controls_to_reach(cut)
+        wanting = (number for number, test in enumerate(family) if test.is_open and test.p_value > cut)
+        if not (short := [number for number in wanting if family[number].n_nulls < needed]):
             return
         for number in short:
             extend(number, min(needed, GROWTH * family[number].n_nulls))

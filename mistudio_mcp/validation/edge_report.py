@@ -51,6 +51,8 @@ class EdgeReport:
         if first is not self.attempt and first.vote != self.attempt.vote and self.attempt.vote:
             repeat = f"it repeats the test in {first.source_id}, whose verdict stands; a new test needs another seed"
             return "; ".join(filter(None, [self.test.shortfall, repeat]))
+        if self.verdict == evidence.NOT_VALIDATED and self.attempt.undecided:
+            return "it misses the correction, and the default thresholds too"
         if self.verdict == evidence.UNDECIDED:
             return "it passes alone, and misses the correction for testing many edges; test it with another seed"
         if self.verdict == evidence.PASSED_WITHOUT_RUNG:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.experiments.controls import MOST_NULLS
 from mistudio_mcp.experiments.corpus import Sampler, own_stream
-from mistudio_mcp.experiments.edges import MOST_NULLS, EdgeDesign, EdgePrompt, draw_design, draw_prompts
+from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt, draw_design, draw_prompts
 from mistudio_mcp.graph.evidence import ALPHA, MIN_PROMPTS, Rung, at_least_as_strict_as_defaults
 from mistudio_mcp.graph.standing import Attempt, Standing
 from mistudio_mcp.schema import Progress, digest
@@ -117,9 +118,10 @@ class EdgeTest:
 
 
 def correct(tests: Sequence[EdgeTest]) -> None:
-    family = [test for test in tests if test.is_judged]
+    """An edge that is not resolved counts too. It is one for its small effect, and the rest would be the lucky ones."""
+    family = [test for test in tests if test.effect]
     for test, q_value in zip(family, q_values([test.p_value for test in family]).tolist(), strict=True):
-        test.q_value = q_value
+        test.q_value = q_value if test.is_judged else None
 
 
 def run_tests(runner: Runner, tests: Sequence[EdgeTest], phase: Callable[[float, float, str], Progress]) -> None:
@@ -129,7 +131,7 @@ def run_tests(runner: Runner, tests: Sequence[EdgeTest], phase: Callable[[float,
         start, end = (0.05 + 0.65 * done / len(tests) for done in (number, number + 1))
         if not test.obstacle:
             test.measure(runner, options.null_samples, phase(start, end, f"Testing edge {number + 1} of {len(tests)}."))
-    family, progress = [test for test in tests if test.is_judged], phase(0.7, 0.99, "Drawing more nulls.")
+    family, progress = [test for test in tests if test.effect], phase(0.7, 0.99, "Drawing more nulls.")
 
     def extend(number: int, n_nulls: int) -> None:
         progress(math.log(n_nulls, MOST_NULLS) * number / len(family))

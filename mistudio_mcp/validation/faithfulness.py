@@ -54,11 +54,9 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     manifest_id, measured = new_id("manifest"), [prompt | row for prompt, row in zip(plan.prompts, rows, strict=True)]
     payload = FaithfulnessTest(provenance=plan.provenance, summary=summary | details, design=design, prompts=measured)
     keep_manifest(job, manifest_id, KIND, arguments, payload, summary, circuit_id=circuit.record.id)
-    record_attempt(
-        job.catalog,
-        circuit.digest,
-        Attempt(Rung.FAITHFUL, manifest_id, plan.draw, passed, bool(passed), True, {}, plan.subject),
-    )
+    draw = plan.draw(circuit.history)
+    attempt = Attempt(Rung.FAITHFUL, manifest_id, draw, passed, bool(passed), True, {}, plan.subject)
+    record_attempt(job.catalog, circuit.digest, attempt)
     record = job.catalog.get(CircuitRecord, circuit.record.id)
     advice = "The circuit was edited during the test, so this result does not count for it. Test it again."
     if record.structure_revision == circuit.record.structure_revision:
@@ -66,6 +64,10 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
         job.catalog.put(record)
         advice = call("render_circuit", circuit_id=record.id)
     now = Circuit(job.workspace, record)
+    if attempt.vote and (first := now.history.counted_for(attempt)).vote != attempt.vote:
+        why_uncounted = (
+            f"It repeats the test in {first.source_id}, whose verdict stands. A new test needs another seed."
+        )
     return FaithfulnessResult(
         manifest_id=manifest_id,
         capture_run_id=source.record.id if isinstance(source, CaptureView) else None,

@@ -18,6 +18,7 @@ from mistudio_mcp.experiments.circuits import CONTROLS, CircuitDesign, draw_circ
 from mistudio_mcp.experiments.corpus import Sampler, own_stream
 from mistudio_mcp.graph.evidence import LEAST_RATIO
 from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.graph.subjects import CORPUS, Subject
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Array, Json, digest
@@ -35,14 +36,16 @@ class FaithfulnessPlan:
     """Circuit prompts, or a behaviour's items."""
     subject: Subject = CORPUS
 
-    @property
-    def draw(self) -> str:
-        """Stored attempts hold this digest, so its form is fixed: a repeat of an old test must not vote again."""
+    def draw(self, history: Standing) -> str:
+        """Its prompts, seed and ablation. The first release named a test by its prompts and controls, and it must not
+        vote again."""
         sets: list[dict[int, list[int]]] = [defaultdict(list) for _ in range(CONTROLS)]
         for sae in self.design.ablated:
             for by_layer, features in zip(sets, sae.controls, strict=True):
                 by_layer[sae.dictionary.site.layer] += features
-        return digest(self.prompts, sets, *{self.design.ablation} - {"zero"})
+        by_controls = digest(self.prompts, sets)
+        is_stored = self.design.ablation == "zero" and any(test.draw == by_controls for test in history.attempts)
+        return by_controls if is_stored else digest(self.prompts, self.design.seed, self.design.ablation)
 
 
 def plan_on_capture(circuit: Circuit, capture: CaptureView, arguments: RunFaithfulness) -> FaithfulnessPlan:

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
 
 def fixes_since(manifest: StoredManifest, model: "LanguageModel") -> list[str]:
     """Those that bear on this manifest."""
-    revision, kind = manifest.provenance.methods_revision, manifest.record.manifest_kind
-    if kind == "calibration" and revision < 3:
-        return ["The judge accepted broken text that contains the right answer. It now rejects that."]
-    if revision >= 2:
-        return []
+    revision, is_calibration = manifest.provenance.methods_revision, manifest.record.manifest_kind == "calibration"
+    of_calibration = ["The local judge now rejects broken text, and the search tries dials of fewer digits."]
+    earlier = _fixes_of_revision_2(manifest, model) if revision < 2 else []
+    return earlier + (of_calibration if is_calibration and revision < 3 else [])
+
+
+def _fixes_of_revision_2(manifest: StoredManifest, model: "LanguageModel") -> list[str]:
     payload = manifest.sections()
     examples, knocks_out = payload.get("examples", []), "knockouts" in payload
     holds_heads = any(edge["design"]["mediating_heads"] for edge in payload.get("edges", []))

@@ -83,7 +83,7 @@ class EdgeResult(Model):
     sign: Sign = 1
     """-1 if suppressing the upstream unit raised the downstream one."""
     type: EdgeType
-    """persistence when direct_share is 0.5 or more."""
+    """persistence when direct_share is 0.5 or more, unless it inhibits."""
     passed: bool
     """Under this call's thresholds. Also false where undecided, not testable or not resolved, which are no failures."""
     reason: str

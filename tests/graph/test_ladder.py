@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mistudio_mcp.discovery.pairs import edge_type
 from mistudio_mcp.graph.evidence import Rung, describe_failure
 from mistudio_mcp.graph.standing import Attempt, Standing
 from mistudio_mcp.graph.subjects import CORPUS, Subject
@@ -88,6 +89,19 @@ def test_only_subjects_that_share_most_examples_vote_together():
     assert [Standing([failed, attempt("pass", "1", subject)]).rung for subject in SUBJECTS] == [2, 0, 0, 2, 2]
     standing = Standing([failed, attempt("pass", "1", corpus)])
     assert [standing.is_validated_for(subject) for subject in (first, similar, other)] == [False, False, True]
+
+
+def test_a_behaviour_that_holds_two_others_does_not_join_them():
+    first, other = SUBJECTS[1], SUBJECTS[-1]
+    both = Subject("both", "b", first.examples | other.examples)
+    standing = Standing([attempt("pass", "0", first), attempt("fail", "1", other), attempt("fail", "2", both)])
+    assert [tally.holds for tally in standing.tallies(Rung.VALIDATED)] == [True, False, False]
+
+
+def test_a_direct_inhibition_is_not_called_persistence():
+    shares = ({"direct_share": 1.0, "sign": sign} for sign in (1, -1))
+    histories = (Standing([replace(attempt("pass", "0"), details=details)]) for details in shares)
+    assert [edge_type("computed", standing) for standing in histories] == ["persistence", "computed"]
 
 
 def test_a_first_pass_is_lost_again_and_can_be_won_back(mined):

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mistudio_mcp.experiments.controls import sequential_p
-from mistudio_mcp.experiments.edges import MOST_NULLS
+from mistudio_mcp.experiments.controls import MOST_NULLS, sequential_p
 from mistudio_mcp.validation.correction import draw_until_decided, q_values
+from mistudio_mcp.validation.edge_test import EdgeTest, correct
+from mistudio_mcp.validation.schemas import ValidateEdges
+from mistudio_mcp.validation.verdict import Effect
 from tests.support.edges import DECOYS, WIRED
 from tests.support.namesakes import home_of_namesakes
 from tools.shams import pool_in
@@ -51,7 +53,7 @@ def test_with_exchangeable_nulls_the_false_share_is_as_promised(n_shams):
     real, false = found[:, :-n_shams].sum(1), found[:, -n_shams:].sum(1)
     shares = false / np.maximum(1, real + false)
     assert shares.mean() <= 0.05 * n_shams / 200 + 2.5 * shares.std() / 60**0.5
-    assert real.mean() >= 0.7 * (200 - n_shams)
+    assert real.mean() >= 0.65 * (200 - n_shams)
 
 
 def test_the_correction_keeps_shams_out_in_a_random_model(tmp_path):
@@ -66,7 +68,7 @@ def test_more_nulls_are_drawn_where_the_correction_needs_them(mined):
     edges = mined.validate(mined.run_id, [WIRED[0], *unwired], fdr_q=0.02)
     assert (edges[WIRED[0]]["rung"], edges[WIRED[0]]["q_value"]) == (2, pytest.approx(0.02))
     assert (sum(edges[WIRED[0]]["nulls"].values()), set(edges[WIRED[0]]["nulls"])) == (
-        149,
+        298,
         {"features", "combinations"},
     )
     assert [(edges[key]["nulls"], edges[key]["q_value"]) for key in unwired] == [({"features": 20}, 1)] * 2
@@ -90,3 +92,13 @@ def test_an_undecided_edge_does_not_vote_and_only_a_fresh_draw_decides_it(mined)
     assert (loose["passed"], loose["rung"]) == (True, 0)
     fresh = mined.validate(mined.run_id, [key], seed=2)[key]
     assert (fresh["rung"], fresh["tally"]) == (2, {"passes": 1, "tests": 1, "undecided": 1})
+
+
+def test_edges_that_are_not_resolved_count_in_the_correction():
+    def tested(relative_drop):
+        effect = Effect(1, [0] * 20, 0, 1 / 21, 1, 1, relative_drop, None, noise_floor=0.2)
+        return EdgeTest(None, [], ValidateEdges(run_id="run_0000000000"), effect=effect)
+
+    tests = [tested(0.5), tested(0.1), tested(0.1)]
+    correct(tests)
+    assert [test.q_value for test in tests] == [pytest.approx(3 / 21), None, None]
