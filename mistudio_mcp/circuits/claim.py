@@ -27,9 +27,7 @@ def _listed(items: Sequence[str]) -> str:
 def _state(link: Link) -> str:
     if link.tally.against:
         return "did not validate"
-    return (
-        "undecided" if link.tally.tests else "not tested at the default thresholds" if link.validation else "untested"
-    )
+    return "undecided" if link.tally.tests else "tested only loosely" if link.validation else "untested"
 
 
 def _of_edges(links: Sequence[Link]) -> str:
@@ -43,7 +41,7 @@ def _of_edges(links: Sequence[Link]) -> str:
         sentence += f" on {_listed(subjects)}, of which {carried} only {'carries' if carried == 1 else 'carry'} a "
         sentence += "feature forward" + f" and {inhibiting} inhibit{'s' * (inhibiting == 1)}" * bool(inhibiting)
     others = Counter(_state(link) for link in links if link.rung < Rung.VALIDATED)
-    return sentence + f" ({', '.join(f'{count} {state}' for state, count in others.items())})" * bool(others)
+    return sentence + "".join(f"; {count} {state}" for state, count in others.items())
 
 
 def _with_figures(trial: Trial) -> str:

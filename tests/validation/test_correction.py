@@ -86,7 +86,7 @@ def test_an_undecided_edge_does_not_vote_and_only_a_fresh_draw_decides_it(mined)
         assert edge["tally"] == {"passes": 0, "tests": 0, "undecided": 1}
     assert f"repeats the test in {result['manifest_id']}" in edge["reason"]
     circuit = mined.call("get_circuit", **named)
-    assert (circuit["edges"][0]["tested_and_failed"], "(1 undecided, 2 untested)" in circuit["claim"]) == ([], True)
+    assert (circuit["edges"][0]["tested_and_failed"], "; 1 undecided; 2 untested." in circuit["claim"]) == ([], True)
 
     loose = mined.validate(mined.run_id, [key], seed=1, fdr_q=0.2)[key]
     assert (loose["passed"], loose["rung"]) == (True, 0)
