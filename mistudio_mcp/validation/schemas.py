@@ -149,7 +149,7 @@ class ValidationResult(Result):
     n_undecided: int
     """Those that passed alone, and missed the correction."""
     fdr_q: Number
-    """The share of false edges to be expected among the passes, at most."""
+    """The false discovery rate aimed at. At 0.05, 6% has been measured where nine edges in ten were false."""
     expected_by_chance: Number
     """Passes that chance alone would give without that correction, at most."""
     lag0_disclosure: str

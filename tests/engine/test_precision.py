@@ -73,7 +73,7 @@ def test_an_edge_within_the_noise_neither_passes_nor_fails(agent, files, data, o
 )
 def test_a_ratio_within_the_noise_neither_passes_nor_fails(noise, gain, outcome):
     ones = np.ones(16)
-    verdict = judge(Outcomes(ones, 0 * ones, ones - gain, np.ones((16, 20)), None, None, np.full((16, 4), noise)), 0)
+    verdict = judge(Outcomes(ones, 0 * ones, ones - gain, np.ones((16, 20)), None, None, np.full((16, 4), noise)), 0, 0)
     assert (verdict.passed, verdict.resolved) == (bool(outcome), outcome is not None)
 
 

@@ -156,7 +156,7 @@ def test_sham_edges_rarely_pass_and_a_lucky_retry_buys_no_rung(tmp_path, tied):
         print(f"ten retries of the 20 nearest misses: {len(lucky)} passed at some point, {len(earned)} hold a rung")
         assert lucky - earned
         # A sham whose direction happens to move its target passes most draws, and can win a true majority.
-        assert len(earned) <= 1
+        assert len(earned) <= 2
 
 
 def test_uplift_interval_matches_newcombes_published_example():

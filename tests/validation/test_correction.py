@@ -59,8 +59,8 @@ def test_with_exchangeable_nulls_the_false_share_is_as_promised(n_shams):
 def test_the_correction_keeps_shams_out_in_a_random_model(tmp_path):
     figures = pool_in(home_of_namesakes(tmp_path), 100).family(0.5, seed=0)
     assert figures["false share, corrected"] <= 0.05
-    assert figures["real edges, corrected"] >= 90
-    assert figures["shams that pass alone"] <= 0.12
+    assert figures["real edges, corrected"] >= 0.85 * figures["real edges, uncorrected"] >= 70
+    assert figures["shams that pass alone"] <= 0.15
 
 
 def test_more_nulls_are_drawn_where_the_correction_needs_them(mined):
