@@ -105,7 +105,7 @@ class Circuit:
         def merit(trial: Trial) -> tuple[bool, ...]:
             return self._earns_rung_3(trial), trial.tally.holds, trial.subject.behavior_id == self.record.behavior_id
 
-        return sorted(trials_of(self.workspace.catalog, self.record, self.history), key=merit)[::-1]
+        return sorted(trials_of(self.workspace.catalog, self.history, self.faithfulness_tests), key=merit)[::-1]
 
     def _earns_rung_3(self, trial: Trial) -> bool:
         is_wired = bool(self.links) and not self.loose_members

@@ -1,5 +1,6 @@
 """How a circuit's members have fared in the full faithfulness test, subject by subject."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mistudio_mcp.graph.evidence import LEAST_RATIO, Rung, faithfulness_outcome
@@ -7,7 +8,7 @@ from mistudio_mcp.graph.standing import Attempt, Standing, Tally
 from mistudio_mcp.graph.subjects import Subject
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.catalog import Catalog
-from mistudio_mcp.store.records import CircuitRecord, ManifestRecord
+from mistudio_mcp.store.records import ManifestRecord
 
 SHOWN_FAILURES = 10
 
@@ -42,10 +43,9 @@ class Trial:
         return test | self.brief | {"passed": passed, "reason": reason, "failed_manifests": failed[-SHOWN_FAILURES:]}
 
 
-def trials_of(catalog: Catalog, record: CircuitRecord, history: Standing) -> list[Trial]:
+def trials_of(catalog: Catalog, history: Standing, own: Sequence[Attempt]) -> list[Trial]:
     """Copies of a circuit share their votes. Each is told of their failures, and of their passes once it has had a full
     test of its own since its structure last changed."""
-    own = [attempt for attempt in history.attempts if attempt.source_id in record.faithfulness_manifests]
     trials = []
     for tally in history.tallies(Rung.FAITHFUL):
         passes = [a for a in own if tally.holds and a.vote == "pass" and history.counted_for(a) in tally.passes]

@@ -15,7 +15,7 @@ from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering,
 from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Edge, EdgeType, edge_claim
-from mistudio_mcp.graph.evidence import PASSED_WITHOUT_RUNG, VALIDATED, Rung
+from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.schemas import CandidateKey, ends_of
 from mistudio_mcp.graph.standing import Standing
@@ -192,7 +192,7 @@ def latest_validation(standing: Standing) -> ValidationView | None:
     latest = attempts[-1]
     return ValidationView(
         verdict=standing.verdict(latest),
-        passed=standing.verdict(latest) in (VALIDATED, PASSED_WITHOUT_RUNG),
+        passed=standing.reads_as_pass(latest),
         effect_size=latest.details["effect_size"],
         direct_share=latest.details["direct_share"],
         manifest_id=latest.source_id,

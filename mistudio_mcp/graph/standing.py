@@ -149,6 +149,9 @@ class Standing:
             return UNDECIDED
         return VALIDATED if attempt.meets_defaults and tally.holds and first in tally.passes else PASSED_WITHOUT_RUNG
 
+    def reads_as_pass(self, attempt: Attempt) -> bool:
+        return self.verdict(attempt) in (VALIDATED, PASSED_WITHOUT_RUNG)
+
     @property
     def tested_and_failed(self) -> list[int]:
         """[2] once a validation has failed. A weak gradient is no failed test: it misses real edges."""

@@ -33,7 +33,7 @@ class EdgeReport:
     def standing(self) -> Standing:
         return Standing([*self.before.attempts, *filter(None, [self.attempt])])
 
-    @property
+    @cached_property
     def verdict(self) -> str:
         if self.attempt is None:
             return evidence.UNRESOLVED if self.test.effect else evidence.NOT_TESTABLE
@@ -42,7 +42,7 @@ class EdgeReport:
     @property
     def passed(self) -> bool | None:
         """None if it could not be judged."""
-        return self.verdict in (evidence.VALIDATED, evidence.PASSED_WITHOUT_RUNG) if self.attempt else None
+        return self.standing.reads_as_pass(self.attempt) if self.attempt else None
 
     def _explanation(self) -> str | None:
         if self.attempt is None:

@@ -10,10 +10,11 @@ if TYPE_CHECKING:
 
 def fixes_since(manifest: StoredManifest, model: "LanguageModel") -> list[str]:
     """Those that bear on this manifest."""
-    revision, is_calibration = manifest.provenance.methods_revision, manifest.record.manifest_kind == "calibration"
-    of_calibration = ["The local judge now rejects broken text, and the search tries dials of fewer digits."]
-    earlier = _fixes_of_revision_2(manifest, model) if revision < 2 else []
-    return earlier + (of_calibration if is_calibration and revision < 3 else [])
+    revision = manifest.provenance.methods_revision
+    fixes = _fixes_of_revision_2(manifest, model) if revision < 2 else []
+    if revision < 3 and manifest.record.manifest_kind == "calibration":
+        fixes.append("The local judge now rejects broken text, and the search tries dials of fewer digits.")
+    return fixes
 
 
 def _fixes_of_revision_2(manifest: StoredManifest, model: "LanguageModel") -> list[str]:

@@ -40,9 +40,9 @@ def as_measured(circuit: Circuit) -> Structure:
     structure.members, structure.about.calibration = circuit.members, circuit.calibration
     for edge, link in zip(structure.edges, circuit.links, strict=True):
         edge.sign, edge.notes = link.sign, link.measured() if link.standing.attempts else link.stated
-    if circuit.faithfulness:
-        structure.about.faithfulness = Faithfulness.model_validate(circuit.faithfulness)
-    if circuit.faithfulness or any(link.validation for link in circuit.links):
+    if faithfulness := circuit.faithfulness:
+        structure.about.faithfulness = Faithfulness.model_validate(faithfulness)
+    if faithfulness or any(link.validation for link in circuit.links):
         structure.about = structure.about.model_copy(update={"claim": claim_of(circuit)})
     return structure
 
@@ -68,23 +68,19 @@ def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
     circuit = Circuit.load(workspace, arguments.circuit_id)
     if not circuit.features or not all(member.features for member in circuit.members if member.node.is_unit):
         raise Refusal(f"Circuit {circuit.record.id} cannot be sliced. {circuit.obstacle or 'It has no features.'}")
-    slices = [_slice(circuit, sae) for sae in circuit.features]
+    claim = claim_of(circuit)
+    slices = [_slice(circuit, sae, claim) for sae in circuit.features]
     bundle = parse(ClusterBundle, {"definitions": slices}, lead="The slices do not fit miStudio's format.").model_dump(
         mode="json"
     )
-    path = export_file(
-        circuit,
-        "slices",
-        ".json",
-        as_json(bundle),
-        [as_measured(circuit).model_dump_json(), circuit.rung, claim_of(circuit)],
-    )
+    version = [as_measured(circuit).model_dump_json(), circuit.rung, claim]
+    path = export_file(circuit, "slices", ".json", as_json(bundle), version)
     shown = leading(map(_fitting, bundle["definitions"][arguments.offset :]), SLICE_CHARACTERS)
     more = end if (end := arguments.offset + len(shown)) < len(slices) else None
     return Slices(
         parent_rung=circuit.rung,
         parent_rung_language=circuit.language,
-        parent_claim=claim_of(circuit),
+        parent_claim=claim,
         rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
         slices=shown,
         path=str(path),
@@ -102,7 +98,7 @@ def _fitting(document: Json) -> Json:
     return document | {"members": members, "narrative": "This slice is partial. Its descriptions are in the file."}
 
 
-def _slice(circuit: Circuit, sae: Dictionary) -> Json:
+def _slice(circuit: Circuit, sae: Dictionary, claim: str) -> Json:
     about, layer = circuit.about, sae.site.layer
     members = (member for member in reversed(circuit.members) if member.node.dictionary == sae)
     features = {feature.feature_idx: feature for member in members for feature in member.features}
@@ -117,7 +113,7 @@ def _slice(circuit: Circuit, sae: Dictionary) -> Json:
     return {
         "name": f"{about.name[:90]} (partial: layer {layer})",
         "narrative": f"{note}\n\n{about.narrative or ''}".strip()[:10_000],
-        "parent_claim": claim_of(circuit),
+        "parent_claim": claim,
         "model": about.model,
         "sae": circuit.structure.stated(sae) or SaeRef(layer=layer),
         "members": [features[index] for index in sorted(features)],

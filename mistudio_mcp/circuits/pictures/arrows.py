@@ -62,9 +62,9 @@ class Arrow:
     def _heads(self) -> list[str]:
         """Each with its share where that was measured."""
         link = self.link
-        measured = [f"{layer}.{number} {share:.0%}" for (layer, number), share in link.head_shares.items()]
-        named = link.measured().heads_between(link.edge.up, link.edge.down)
-        return measured or [f"{layer}.{number}" for layer, number in named]
+        if shares := link.head_shares:
+            return [f"{layer}.{number} {share:.0%}" for (layer, number), share in shares.items()]
+        return [f"{layer}.{number}" for layer, number in link.measured().heads_between(link.edge.up, link.edge.down)]
 
     @property
     def tag(self) -> str:
