@@ -32,6 +32,7 @@ JOBS = {
     "train_sae": JobKind("assets.dictionaries.training:admit", "assets.dictionaries.trainer:train"),
     "start_circuit_capture": JobKind("capture.request:admit", "capture.run:capture"),
     "run_circuit_discovery": JobKind("discovery.request:admit_discovery", "discovery.discovering:discover"),
+    "trace_behavior": JobKind("discovery.tracing.request:admit", "discovery.tracing.run:trace"),
     "run_attribution_pass": JobKind("discovery.request:admit_attribution", "discovery.attribution:attribute"),
     "validate_circuit_edges": JobKind("validation.request:admit", "validation.edges:validate"),
     "search_features": JobKind("features.search:admit_passage", "features.passage:read_passage"),
@@ -51,6 +52,7 @@ JOBS = {
 
 RERUNS = {
     "edge_validation": "validation.edges:rerun",
+    "trace": "discovery.tracing.run:rerun",
     "faithfulness": "validation.faithfulness:rerun",
     "steering_samples": "steering.recorder:rerun",
     "calibration": "steering.calibration:rerun",

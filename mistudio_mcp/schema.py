@@ -18,6 +18,8 @@ Json = dict[str, Any]
 Array = NDArray[Any]
 Progress = Callable[[float], None]
 """Takes the share of some work that is done, and raises if it is no longer wanted."""
+Phase = Callable[[float, float, str], Progress]
+"""Begins the part of a job between two shares, with a message."""
 Metric = Literal["logit_diff", "prob_diff", "log_prob"]
 Id = Annotated[str, Field(min_length=1, max_length=100)]
 Name = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]*$")]

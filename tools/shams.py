@@ -18,7 +18,7 @@ from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.edge_test import EdgeTest, run_tests
 from mistudio_mcp.validation.request import ChosenEdge
-from mistudio_mcp.validation.schemas import ValidateEdges
+from mistudio_mcp.validation.schemas import EdgeOptions
 
 FAMILY = 200
 
@@ -54,7 +54,7 @@ class Pool:
         if (number, seed) in self._tests:
             return self._tests[number, seed]
         pair, stand_in = self._pairs[number], None
-        arguments = ValidateEdges(run_id=self._run_id, seed=2 * number + seed)
+        arguments = EdgeOptions(run_id=self._run_id, seed=2 * number + seed)
         plan = EdgeTest.plan(self._sampler, ChosenEdge(pair.edge, pair.claim, pair.type, pair.standing), arguments)
         if number >= self._n_real:
             rng = np.random.default_rng(number)

@@ -52,7 +52,7 @@ class Baseline:
         return self.counterfactual_scorer.clean if self.counterfactual_scorer else None
 
     @cached_property
-    def _gains(self) -> Array:
+    def gains(self) -> Array:
         if self._behavior.metric != "log_prob":
             return self.clean.score
         floor = self.counterfactual.score if self.counterfactual else -math.log(len(self.scorer.model.tokenizer))
@@ -63,7 +63,7 @@ class Baseline:
     def size(self) -> float:
         """What shares "of the behaviour" are shares of. A log-probability counts from the counterfactual prompts'
         or else from a uniform guess."""
-        return float(self._gains.mean())
+        return float(self.gains.mean())
 
     @cached_property
     def _ranks(self) -> list[list[list[int]]]:
@@ -80,16 +80,20 @@ class Baseline:
         return sorted(np.random.default_rng(0).permutation(len(self._behavior.items))[:SAMPLED_EXAMPLES].tolist())
 
     @cached_property
-    def noise_floor(self) -> float | None:
-        """Of a mean over all examples. None in float32."""
+    def rounding_changes(self) -> Array | None:
+        """[dithers, sampled examples]: changes of the metric that rounding alone has made. None in float32."""
         if not self.scorer.model.is_half_precision:
             return None
         scorer = Scorer(self._runner, [self.scorer.questions[n] for n in self._sample], self._behavior.metric)
         changes = dithers(scorer.record([EMBEDDINGS])[EMBEDDINGS], scorer.model.dtype)
         dithered = scorer.outcomes([[Edit(EMBEDDINGS, torch.ones_like(scorer.tokens), "add", c)] for c in changes])
-        return noise_floor(
-            np.array([outcome.score for outcome in dithered]) - scorer.clean.score, len(self._behavior.items)
-        )
+        moved: Array = np.array([outcome.score for outcome in dithered]) - scorer.clean.score
+        return moved
+
+    @property
+    def noise_floor(self) -> float | None:
+        """Of a mean over all examples."""
+        return None if self.rounding_changes is None else noise_floor(self.rounding_changes, len(self._behavior.items))
 
     @cached_property
     def _shared_start(self) -> int:
@@ -120,7 +124,7 @@ class Baseline:
         if self.why_undecided:
             return self.why_undecided
         if self._behavior.metric != "log_prob" or self.counterfactual:
-            return None if _is_positive(self._gains) else "over these examples its metric is not clearly above chance"
+            return None if _is_positive(self.gains) else "over these examples its metric is not clearly above chance"
         if all(item.distractors for item in items):
             margins = self._scores(questions(self._behavior.model_copy(update={"metric": "logit_diff"})), "logit_diff")
             return None if _is_positive(margins) else "the answers are not clearly likelier than the distractors"

@@ -1,6 +1,6 @@
 """An example as text, whether it came inline or from a file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mistudio_mcp.behaviors.schemas import Example, Message
 
@@ -12,12 +12,14 @@ class Case:
     """Alternatives, as are the distractors."""
     distractors: list[str]
     counterfactual: str | None = None
+    spans: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, example: Example) -> "Case":
         answers = [] if example.answer is None else [example.answer]
         distractors = [example.distractor] if example.distractor else []
-        return cls(example.messages or example.prompt or "", answers, distractors, example.counterfactual).answered()
+        prompt = example.messages or example.prompt or ""
+        return cls(prompt, answers, distractors, example.counterfactual, example.spans or {}).answered()
 
     def answered(self) -> "Case":
         """A chat without an answer gets its last turn, if that is the assistant's."""

@@ -4,7 +4,7 @@ from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
 from mistudio_mcp.assets.models.registration import load_model
 from mistudio_mcp.behaviors.baseline import TOP, Baseline
 from mistudio_mcp.behaviors.drafting import FILE, Draft, draft
-from mistudio_mcp.behaviors.schemas import Behavior, DefineBehavior, DefinedBehavior, Item
+from mistudio_mcp.behaviors.schemas import ALIGNED_ROLES, Behavior, DefineBehavior, DefinedBehavior, Item
 from mistudio_mcp.engine.chat import ChatTemplate
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.intervals import interval_if_several
@@ -37,6 +37,7 @@ def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
         counterfactual=rounded(baseline.counterfactual.score.mean()) if baseline.counterfactual else None,
         accuracy=rounded(baseline.accuracy),
         shown=baseline.shown,
+        spans=drafted.spans,
         methods_revision=METHODS_REVISION,
     )
     lexicon = lexicon_of(job.workspace, record.model_id)
@@ -45,14 +46,25 @@ def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
         clean_interval=interval_if_several(baseline.clean.score),
         noise_floor=baseline.noise_floor,
         warning=_warning(baseline, drafted),
+        roles=[*record.spans, *ALIGNED_ROLES],
         preview=[_preview(lexicon, item) for item in behavior.items[:3]],
         notes=drafted.notes,
-        next=call("screen_components", behavior_id=record.id) if record.shown else "Change the examples or the model.",
+        next=_next_step(record),
         **record.model_dump(),
     )
     (job.staging(record.id) / FILE).write_text(behavior.model_dump_json(), encoding="utf-8")
     job.keep(record)
     return result
+
+
+def _next_step(record: BehaviorRecord) -> str:
+    if not record.shown:
+        return "Change the examples or the model."
+    basis = {"basis": "neurons"} if record.counterfactual is None else {}
+    return (
+        f"{call('trace_behavior', behavior_id=record.id, **basis)} finds its circuit; "
+        f"{call('screen_components', behavior_id=record.id)} starts the genetics lens."
+    )
 
 
 def _warning(baseline: Baseline, drafted: Draft) -> str | None:
@@ -76,4 +88,8 @@ def _preview(lexicon: Lexicon, item: Item) -> Json:
         "answer": spelled(item.answers[0]),
         "distractor": spelled(item.distractors[0]) if item.distractors else None,
         "counterfactual": "".join(spelled(item.counterfactual))[-300:] if item.counterfactual else None,
-    }
+    } | (
+        {"spans": {role: spelled([item.prompt[at] for at in own[:8]]) for role, own in item.spans.items()}}
+        if item.spans
+        else {}
+    )

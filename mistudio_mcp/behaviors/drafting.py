@@ -1,8 +1,11 @@
 """Checks on a new behaviour, and reading a stored one."""
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +13,22 @@ import numpy as np
 from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
 from mistudio_mcp.behaviors.cases import Case
 from mistudio_mcp.behaviors.files import ExampleFile, read_examples
-from mistudio_mcp.behaviors.schemas import MAX_EXAMPLES, Ablation, Behavior, DefineBehavior, Item
+from mistudio_mcp.behaviors.schemas import (
+    ALIGNED_ROLES,
+    LEAST_TO_SPLIT,
+    MAX_EXAMPLES,
+    MAX_ROLES,
+    Ablation,
+    Behavior,
+    DefineBehavior,
+    Item,
+)
 from mistudio_mcp.behaviors.templates import BUILTINS, generate
 from mistudio_mcp.behaviors.tokens import ChatFormat, Speller, token_id
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.placed import ROLE
+from mistudio_mcp.graph.subjects import Subject
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Metric, digest
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord
@@ -33,6 +47,10 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)
     answers_could_be_ids: bool = False
+
+    @property
+    def spans(self) -> list[str]:
+        return list(dict.fromkeys(role for item in self.items.values() for role in item.spans))
 
 
 @dataclass(frozen=True)
@@ -85,12 +103,21 @@ def _started(item: Item, prefix: Sequence[int]) -> Item:
     def started(tokens: list[int] | None) -> list[int] | None:
         return tokens if tokens is None or tokens[: len(prefix)] == list(prefix) else [*prefix, *tokens]
 
-    return item.model_copy(update={"prompt": started(item.prompt), "counterfactual": started(item.counterfactual)})
+    prompt = started(item.prompt) or []
+    spans = {role: [at + len(prompt) - len(item.prompt) for at in own] for role, own in item.spans.items()}
+    return item.model_copy(update={"prompt": prompt, "counterfactual": started(item.counterfactual), "spans": spans})
 
 
 def _check(drafted: Draft, model: ModelRecord, has_prefix: bool) -> None:
     with_counterfactuals = any(item.counterfactual for item in drafted.items.values())
     longest = 0
+    if unfit := [role for role in drafted.spans if role in ALIGNED_ROLES or not re.fullmatch(ROLE, role)]:
+        raise Refusal(
+            f"{unfit[0][:40]!r} cannot name a span. Use a letter and up to 23 letters, digits, _ or -, and none of "
+            f"{', '.join(ALIGNED_ROLES)}."
+        )
+    if len(drafted.spans) > MAX_ROLES:
+        raise Refusal(f"The examples name {len(drafted.spans)} roles in `spans`, and the most is {MAX_ROLES}.")
     for number, item in drafted.items.items():
         if drafted.metric != "log_prob" and not item.distractors:
             raise Refusal(
@@ -125,7 +152,7 @@ def _given(workspace: Workspace, arguments: DefineBehavior, prefix: Sequence[int
     for index, case in zip(order, cases, strict=True):
         checkpoint()
         item = _started(speller.item(case, index + 1), [] if speller.template_for(case) else prefix)
-        distinct.setdefault(item.model_dump_json(), (int(index) + 1, item))
+        distinct.setdefault(item.model_dump_json(exclude={"spans"}), (int(index) + 1, item))
     items = dict(distinct.values())
     notes = _remarks(source, speller, next(iter(items.values())))
     if repeats := len(order) - len(items):
@@ -178,8 +205,43 @@ def load_behavior(workspace: Workspace, record: BehaviorRecord) -> Behavior:
         raise Refusal(f"{path} is missing or damaged. Call define_behavior again.") from error
 
 
+def subject_of(workspace: Workspace, record: BehaviorRecord) -> Subject:
+    """With its examples, unless their file is lost."""
+    return Subject(record.id, record.name, _example_digests(workspace.folder(record) / FILE))
+
+
+@lru_cache(maxsize=32)
+def _example_digests(path: Path) -> frozenset[str]:
+    with suppress(OSError, ValueError):
+        items = Behavior.model_validate_json(path.read_bytes()).items
+        return Subject.of_behavior("", "", ((item.prompt, item.answers) for item in items)).examples
+    return frozenset()
+
+
 def require_donors(record: BehaviorRecord, ablation: Ablation | None) -> None:
     if ablation == "counterfactual" and record.counterfactual is None:
         raise Refusal(
             f"Behaviour {record.id} has no counterfactuals. Call define_behavior with some, or change `ablation`."
         )
+
+
+def require_counterfactuals(record: BehaviorRecord, then: str) -> None:
+    if record.counterfactual is None:
+        raise Refusal(
+            f"An edge between heads and MLPs is ablated with a counterfactual, and behaviour {record.id} has none. "
+            f"Call define_behavior with a `counterfactual` in each example, {then}."
+        )
+
+
+def require_heldout(record: BehaviorRecord) -> None:
+    if record.n_examples < LEAST_TO_SPLIT:
+        raise Refusal(
+            f"Not testable: this test needs held-out examples, and behaviour {record.id} has only {record.n_examples} "
+            f"in all. Call define_behavior with {LEAST_TO_SPLIT} or more, and better 100."
+        )
+
+
+def behavior_of_model(workspace: Workspace, behavior_id: str, model_id: str) -> BehaviorRecord:
+    if (record := workspace.catalog.get(BehaviorRecord, behavior_id)).model_id != model_id:
+        raise Refusal(f"Behaviour {record.id} is of model {record.model_id}, and the circuit of {model_id}.")
+    return record

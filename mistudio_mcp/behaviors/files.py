@@ -19,6 +19,7 @@ from mistudio_mcp.errors import Refusal
 FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 MAX_BYTES = 2**25
 MAX_ROWS = 200_000
+SPANS = "spans"
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _NAMES_AN_INDEX = re.compile(r"(^|[._])(idx|ids?|index)$")
@@ -63,7 +64,8 @@ def read_examples(path: Path, given: Columns | None = None) -> ExampleFile:
     if given.subject is None and "subject" not in chosen and all("{}" in case.prompt for case in cases):
         problem = f'Every prompt of {path} has a {{}}. Name the `subject` that fills it, or "" to keep it.'
         raise columns.refusal(problem, rows, given)
-    return ExampleFile(cases, chosen, columns.unused_columns(rows, chosen))
+    has_spans = any(isinstance(value_at(row, SPANS), Mapping) for row in rows)
+    return ExampleFile(cases, chosen, columns.unused_columns(rows, chosen | ({SPANS: SPANS} if has_spans else {})))
 
 
 def _is_empty(row: Row) -> bool:
@@ -125,7 +127,15 @@ def _case(row: Row, chosen: Chosen, where: str) -> Case:
     turns = required("prompt")
     prompt = [_message(turn, text("prompt", [turn]), where) for turn in turns] if is_chat(turns) else filled("prompt")
     counterfactual = filled("counterfactual") if "counterfactual" in cells else None
-    case = Case(prompt, alternatives("answer"), alternatives("distractor"), counterfactual).answered()
+    given = value_at(row, SPANS)
+    spans = (
+        {str(role): str(span) for role, span in given.items() if not is_blank(span)}
+        if isinstance(given, Mapping)
+        else {}
+    )
+    if "subject" in cells and "{}" in str(turns) and isinstance(prompt, str):
+        spans = {"subject": text("subject", cells["subject"])} | spans
+    case = Case(prompt, alternatives("answer"), alternatives("distractor"), counterfactual, spans).answered()
     if not case.answers:
         required("answer")
     return case

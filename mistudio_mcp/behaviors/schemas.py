@@ -2,14 +2,17 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from mistudio_mcp.schema import Arguments, Id, Json, Metric, Model, Name, Number, Result, Seed, is_none
 
 MAX_EXAMPLES = 2000
+LEAST_TO_SPLIT = 16
+MAX_ROLES = 12
+ALIGNED_ROLES = ("before", "changed", "after", "last")
 
 Ablation = Literal["mean", "resample", "zero", "counterfactual"]
-Builtin = Literal["ioi", "greater_than", "induction"]
+Builtin = Literal["ioi", "ioi_flip", "agreement", "greater_than", "induction"]
 Column = Annotated[str, Field(max_length=1000)]
 Text = Annotated[str, Field(max_length=100_000)]
 
@@ -32,6 +35,8 @@ class Example(Arguments):
     """A wrong one."""
     counterfactual: Text | None = None
     """A like prompt, or last user turn, that does not call for the answer."""
+    spans: dict[str, Text] | None = None
+    """{role: substring}, to name positions. "[John] gave" picks one John."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -52,7 +57,7 @@ class Columns(Arguments):
     counterfactual: Column | None = None
     """Text."""
     subject: Column | None = None
-    """Fills a {} in the prompt."""
+    """Fills a {} in the prompt, and is a role."""
 
 
 class DefineBehavior(Arguments):
@@ -92,7 +97,7 @@ class DefineBehavior(Arguments):
 
 class DefinedBehavior(Result):
     behavior_id: str
-    """Pass this to screen_components and the measures."""
+    """Pass this to trace_behavior, screen_components and the measures."""
     metric: Metric
     """What is measured."""
     n_examples: int
@@ -111,6 +116,8 @@ class DefinedBehavior(Result):
     """Whether the model shows the behaviour. If not, nothing about it can be tested."""
     warning: str | None
     """Set when the model shows it weakly or not at all."""
+    roles: list[str]
+    """Names for positions: the spans, and before, changed, after and last."""
     preview: list[Json]
     """The first examples, with their answers as tokens. Check the spaces."""
     notes: list[str]
@@ -126,6 +133,10 @@ class Item(Model):
     counterfactual: list[int] | None
     template: int = 0
     """Prompts of one template and length have the same shape."""
+    spans: Annotated[dict[str, list[int]], BeforeValidator(lambda spans: spans or {})] = Field(
+        default_factory=dict, exclude_if=lambda spans: not spans
+    )
+    """The positions of each named role."""
 
 
 class Behavior(Model):

@@ -1,11 +1,12 @@
 """The built-in behaviours, generated for the model's own tokenizer.
 
-The tasks are those of Wang et al. (arXiv 2211.00593), Hanna et al. (arXiv 2305.00586) and Olsson et al.
-(arXiv 2209.11895). The wording is ours.
+The tasks are those of Wang et al. (arXiv 2211.00593), Hanna et al. (arXiv 2305.00586), Olsson et al.
+(arXiv 2209.11895) and Linzen et al. (arXiv 1611.01368). The wording is ours.
 """
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -31,6 +32,17 @@ _IOI = (
     "While {first} and {second} were waiting at the {place}, {giver} passed a {thing} to",
     "That morning, {first} and {second} met near the {place}. {giver} offered a {thing} to",
 )
+_MORE_IOI = (
+    "When {first} and {second} got to the {place}, {giver} gave the {thing} to",
+    "Once {first} and {second} had left the {place}, {giver} sent a {thing} to",
+    "Later, {first} and {second} stopped by the {place}, and {giver} showed the {thing} to",
+)
+_PEOPLE = (
+    "teacher doctor farmer pilot author driver student officer manager singer lawyer artist soldier worker girl boy"
+)
+_OBJECTS = "car tree window table building truck wall door"
+_PREPOSITIONS = "near behind beside by"
+_VERBS = (("is", "are"), ("was", "were"), ("has", "have"))
 _EVENTS = "siege dispute reign voyage famine alliance expedition feud"
 _SPANS = ("The {event} ran from {start} to", "The {event} went on from the year {start} until the year")
 _LIST_WORDS = 10
@@ -58,21 +70,56 @@ def _single_tokens(lexicon: Lexicon, words: list[str]) -> dict[str, list[int]]:
     return {word: ids for word, ids in tokenized if ids and len(ids) == 1 and ids[0] != lexicon.unknown_id}
 
 
-def _ioi(lexicon: Lexicon, rng: np.random.Generator) -> Iterator[Item | None]:
-    """The counterfactual has three new names. Each template comes in both name orders."""
-    names = _single_tokens(lexicon, _NAMES.split())
+def _ioi(lexicon: Lexicon, rng: np.random.Generator, flips: bool = False) -> Iterator[Item | None]:
+    """The counterfactual has three new names, or with `flips` the other name as the giver. Each template comes in both
+    name orders."""
+    names, templates = _single_tokens(lexicon, _NAMES.split()), _IOI + _MORE_IOI * flips
     places, things = (list(_single_tokens(lexicon, words.split())) or words.split() for words in (_PLACES, _THINGS))
     for number in count() if len(names) >= 5 else ():
         receiver, giver, *others = rng.choice(list(names), 5, replace=False)
         first, second = (receiver, giver) if number % 2 else (giver, receiver)
-        template, setting = number // 2 % len(_IOI), {"place": rng.choice(places), "thing": rng.choice(things)}
+        template, setting = number // 2 % len(templates), {"place": rng.choice(places), "thing": rng.choice(things)}
         prompt, counterfactual = (
-            lexicon.encode(_IOI[template].format(first=a, second=b, giver=c, **setting))
-            for a, b, c in ((first, second, giver), others)
+            lexicon.encode(templates[template].format(first=a, second=b, giver=c, **setting))
+            for a, b, c in ((first, second, giver), (first, second, receiver) if flips else others)
         )
         answers, distractors = [names[receiver]], [names[giver]]
+        mentions = _places(prompt, names[giver])
+        spans = {"IO": _places(prompt, names[receiver]), "S1": mentions[:1], "S2": mentions[1:]}
         yield Item(
-            prompt=prompt, answers=answers, distractors=distractors, counterfactual=counterfactual, template=template
+            prompt=prompt,
+            answers=answers,
+            distractors=distractors,
+            counterfactual=counterfactual,
+            template=template,
+            spans=spans,
+        )
+
+
+def _places(prompt: list[int], word: list[int]) -> list[int]:
+    return [position for position, token in enumerate(prompt) if token in word]
+
+
+def _agreement(lexicon: Lexicon, rng: np.random.Generator) -> Iterator[Item | None]:
+    """A verb agrees with its subject across a phrase, whose noun has either number. The counterfactual has the subject
+    in the other number."""
+    verbs = _single_tokens(lexicon, [verb for forms in _VERBS for verb in forms])
+    nouns = _single_tokens(lexicon, [noun + ending for noun in f"{_PEOPLE} {_OBJECTS}".split() for ending in ("", "s")])
+    people, things = ([n for n in words.split() if n in nouns and f"{n}s" in nouns] for words in (_PEOPLE, _OBJECTS))
+    pairs = [forms for forms in _VERBS if all(verb in verbs for verb in forms)]
+    for number in count() if people and things and pairs else ():
+        person, is_plural, forms = rng.choice(people), number % 2, pairs[rng.integers(len(pairs))]
+        attractor, preposition = rng.choice(things) + "s" * (number // 2 % 2), rng.choice(_PREPOSITIONS.split())
+        subject, other = person + "s" * is_plural, person + "s" * (1 - is_plural)
+        prompt, counterfactual = (
+            lexicon.encode(f"The {own} {preposition} the {attractor}") for own in (subject, other)
+        )
+        yield Item(
+            prompt=prompt,
+            answers=[verbs[forms[is_plural]]],
+            distractors=[verbs[forms[1 - is_plural]]],
+            counterfactual=counterfactual,
+            spans={"subject": _places(prompt, nouns[subject])},
         )
 
 
@@ -113,11 +160,14 @@ def _induction(lexicon: Lexicon, rng: np.random.Generator) -> Iterator[Item | No
             answers=[[listed[half]]],
             distractors=[[listed[rng.integers(half + 2, _LIST_WORDS)]]],
             counterfactual=unrelated + listed[:half],
+            spans={"match": [half - 1], "answer": [half]},
         )
 
 
 BUILTINS: dict[Builtin, tuple[Callable[[Lexicon, np.random.Generator], Iterator[Item | None]], Metric]] = {
     "ioi": (_ioi, "logit_diff"),
+    "ioi_flip": (partial(_ioi, flips=True), "logit_diff"),
+    "agreement": (_agreement, "logit_diff"),
     "greater_than": (_greater_than, "prob_diff"),
     "induction": (_induction, "logit_diff"),
 }

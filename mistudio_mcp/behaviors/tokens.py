@@ -8,6 +8,7 @@ from typing import Protocol
 
 from mistudio_mcp.assets.models.lexicon import Lexicon
 from mistudio_mcp.behaviors.cases import Case
+from mistudio_mcp.behaviors.roles import locate
 from mistudio_mcp.behaviors.schemas import Item, Message
 from mistudio_mcp.errors import Refusal
 
@@ -68,7 +69,8 @@ class Speller:
             other = self._trimmed(self._text(other))
             is_padded = self.mends_spaces and not text.startswith(" ")
             counterfactual = self._encode(case, other.lstrip(" ") if is_padded else other) or None
-        return Item(prompt=ids, answers=answers, distractors=distractors, counterfactual=counterfactual)
+        spans = locate(case.spans, ids, self.lexicon, number) if case.spans else {}
+        return Item(prompt=ids, answers=answers, distractors=distractors, counterfactual=counterfactual, spans=spans)
 
     def template_for(self, case: Case) -> ChatFormat | None:
         return None if isinstance(case.prompt, str) else self.chat

@@ -8,34 +8,74 @@ from mistudio_mcp.circuits.lifecycle import draft_circuit
 from mistudio_mcp.circuits.schemas import BuildCircuit, CircuitResult, CreateCircuit
 from mistudio_mcp.circuits.views import show
 from mistudio_mcp.discovery.pairs import Pair, RunView
+from mistudio_mcp.discovery.tracing.view import TraceView
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.features.interchange import MAX_FEATURES
+from mistudio_mcp.features.clusters import STARTING_STRENGTH
+from mistudio_mcp.features.interchange import MAX_FEATURES, MAX_STRENGTH
+from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.graph.evidence import Rung
-from mistudio_mcp.graph.nodes import features_by_dictionary
+from mistudio_mcp.graph.nodes import Node, features_by_dictionary
 from mistudio_mcp.schema import Json, call, rounded
-from mistudio_mcp.store.records import DiscoveryRecord
+from mistudio_mcp.store.records import DiscoveryRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 
 def build(workspace: Workspace, arguments: BuildCircuit) -> CircuitResult:
-    run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
-    pairs, notes = (run.by_keys(arguments.candidate_keys), []) if arguments.candidate_keys else _validated(run)
-    units = sorted(
-        dict.fromkeys(unit for pair in pairs for unit in (pair.edge.up, pair.edge.down)), key=lambda u: u.layer
-    )
-    request = CreateCircuit.model_validate(
-        {
-            "name": arguments.name,
-            "narrative": arguments.narrative,
-            "members": [{"node": unit.name} for unit in units],
-            "edges": [_edge(pair, run) for pair in pairs],
-            "discovery_run_id": run.record.id,
-        }
-    )
-    record = draft_circuit(workspace, request, _provenance(run))
-    record.arguments = {"run_id": run.record.id}
+    if trace := TraceView.find(workspace, arguments.run_id):
+        parts, provenance, notes = _of_trace(trace, arguments)
+    else:
+        parts, provenance, notes = _of_run(
+            RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id)), arguments
+        )
+    about = {"name": arguments.name, "narrative": arguments.narrative, "discovery_run_id": arguments.run_id}
+    record = draft_circuit(workspace, CreateCircuit.model_validate(about | parts), provenance)
+    record.arguments = {"run_id": arguments.run_id}
     workspace.catalog.put(record)
     return show(Circuit(workspace, record), notes)
+
+
+def _of_run(run: RunView, arguments: BuildCircuit) -> tuple[Json, Json, list[str]]:
+    pairs, notes = (run.by_keys(arguments.candidate_keys), []) if arguments.candidate_keys else _validated(run)
+    units = sorted(dict.fromkeys(unit for pair in pairs for unit in pair.edge.ends), key=lambda unit: unit.layer)
+    parts = {"members": [{"node": unit.name} for unit in units], "edges": [_edge(pair, run) for pair in pairs]}
+    return parts, _provenance(run), notes
+
+
+def _of_trace(trace: TraceView, arguments: BuildCircuit) -> tuple[Json, Json, list[str]]:
+    """Its scores and roles are looked up whenever they are shown."""
+    edges = [
+        link.edge for link in (trace.by_keys(arguments.candidate_keys) if arguments.candidate_keys else trace.links)
+    ]
+    nodes = dict.fromkeys(
+        [*(() if arguments.candidate_keys else trace.nodes), *(n for edge in edges for n in edge.ends)]
+    )
+    parts = {
+        "members": [_traced_member(trace, node) for node in sorted(nodes, key=lambda node: node.site.order)],
+        "edges": [{"up": {"node": e.up.name}, "down": {"node": e.down.name}, "port": e.port} for e in edges],
+    }
+    report, options = trace.report, trace.record.arguments
+    sample = "the same examples" if report.in_sample else f"{report.n_scored} held-out ones"
+    provenance = {
+        "split": f"traced on {report.n_fitted} examples, and scored on {sample}",
+        "thresholds": {name: options[name] for name in ("tolerance", "max_edges")},
+        "discovered_at": trace.record.created_at,
+    }
+    return parts, provenance, []
+
+
+def _traced_member(trace: TraceView, node: Node) -> Json:
+    seen = trace.nodes.get(node)
+    if seen is None or seen.peak is None:
+        return {"node": node.name}
+    member: Json = {"node": node.name, "promotes": seen.promotes}
+    strength = rounded(STARTING_STRENGTH * seen.peak)
+    if node.kind == "neuron":
+        return member | {"strength": strength, "top_tokens": seen.top_tokens}
+    capture = capture_of_sae(trace.workspace, trace.workspace.catalog.get(SaeRecord, node.sae.id))
+    if capture and capture.statistic(node.sae, "max")[node.index]:
+        return member
+    feature = {"feature_idx": node.index, "strength": min(MAX_STRENGTH, strength), "max_activation": seen.peak}
+    return member | {"feature": feature | {"meta": {"top_tokens": seen.top_tokens}}}
 
 
 def _validated(run: RunView) -> tuple[list[Pair], list[str]]:

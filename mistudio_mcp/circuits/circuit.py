@@ -5,24 +5,26 @@ from copy import deepcopy
 from functools import cached_property
 
 from mistudio_mcp.assets.provenance import describe_assets
+from mistudio_mcp.behaviors.drafting import subject_of
 from mistudio_mcp.capture.listing import readable_capture
-from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.capture.view import SHOWN_TOKENS, CaptureView
 from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, from_definition
 from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.notes import Calibration
 from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, Structure
 from mistudio_mcp.circuits.trials import Trial, trial_by, trials_of
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.features.lookup import Describer
 from mistudio_mcp.graph.claims import Edge, circuit_claim, edge_claim
 from mistudio_mcp.graph.evidence import Rung, rung_language
 from mistudio_mcp.graph.nodes import Node, features_by_dictionary, in_order
-from mistudio_mcp.graph.schemas import CandidateKey, ends_of
+from mistudio_mcp.graph.schemas import CandidateKey, NodeView, ends_of
 from mistudio_mcp.graph.standing import Attempt, Standing, Tally
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import standings
 from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.manifests import Origin
-from mistudio_mcp.store.records import CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 SHOWN_SUBJECTS = 8
@@ -61,7 +63,23 @@ class Circuit:
         model = self.model.fingerprint if self.model else ""
         claims = [edge_claim(model, e) if self._is_known(e.up) and self._is_known(e.down) else "" for e in edges]
         history = standings(self.workspace.catalog, claims)
-        return [Link(*parts) for parts in zip(edges, self.structure.edges, claims, history, strict=True)]
+        behavior = self.workspace.catalog.get_if_present(BehaviorRecord, self.record.behavior_id)
+        subject = subject_of(self.workspace, behavior) if behavior else None
+        return [Link(*parts, subject) for parts in zip(edges, self.structure.edges, claims, history, strict=True)]
+
+    @property
+    def has_only_units(self) -> bool:
+        return all(member.node.is_unit for member in self.structure.members)
+
+    @cached_property
+    def _describer(self) -> Describer:
+        return Describer(self.workspace)
+
+    def describe(self, node: Node) -> NodeView:
+        member = next(member for member in self.members if member.node == node)
+        stored = member.features[0].meta if member.features else None
+        tokens = member.top_tokens or (stored and stored.top_tokens) or []
+        return self._describer.describe(node, member.label, tokens[:SHOWN_TOKENS], member.promotes)
 
     def _edge(self, own: Connection) -> Edge:
         up, down = self.structure.members[own.up].node, self.structure.members[own.down].node
@@ -86,7 +104,10 @@ class Circuit:
     @property
     def digest(self) -> str:
         """What a faithfulness test depends on. Copies of a circuit share one history of attempts."""
-        return circuit_claim(self.model.fingerprint if self.model else "", (m.node for m in self.structure.members))
+        members = (member.node for member in self.structure.members)
+        return circuit_claim(
+            self.model.fingerprint if self.model else "", members, map(self._edge, self.structure.edges)
+        )
 
     @cached_property
     def history(self) -> Standing:
@@ -110,7 +131,7 @@ class Circuit:
     def _earns_rung_3(self, trial: Trial) -> bool:
         is_wired = bool(self.links) and not self.loose_members
         return (
-            bool(trial.own_passes) and is_wired and all(n.standing.is_validated_for(trial.subject) for n in self.links)
+            bool(trial.own_passes) and is_wired and all(n.history.is_validated_for(trial.subject) for n in self.links)
         )
 
     @property
@@ -208,8 +229,8 @@ class Circuit:
         """What would raise its rung."""
         if self.obstacle or self.rung == Rung.FAITHFUL:
             return self.obstacle
-        if not all(member.node.is_unit for member in self.members):
-            return "Only edges between features or clusters can be validated. run_genetics_protocol tests its members."
+        if not self.has_only_units and not self.record.behavior_id:
+            return "Such members are tested on a behaviour. Give the circuit a `behavior_id` with update_circuit."
         if not self.links:
             return "A circuit without edges stays at rung 0. Add edges with update_circuit."
         if self.rung == Rung.VALIDATED:
@@ -222,10 +243,11 @@ class Circuit:
                 )
             return call("run_circuit_faithfulness", circuit_id=self.record.id)
         if any(link.rung < Rung.VALIDATED and not link.validation for link in self.links):
-            return (
-                f"{call('validate_circuit_edges', circuit_id=self.record.id)}. Remove an edge that proves not "
-                "testable, or capture text on which its ends fire together."
-            )
+            on_corpus = ". Remove an edge that proves not testable, or capture text on which its ends fire together."
+            return call("validate_circuit_edges", circuit_id=self.record.id) + on_corpus * (not self.record.behavior_id)
+        if self.record.behavior_id and not self.faithfulness_tests:
+            test = call("run_circuit_faithfulness", circuit_id=self.record.id)
+            return f"{test} tests it as a whole. Some edges have not earned rung 2, so it cannot reach rung 3."
         if any(link.tally.view.undecided and not link.tally.voters for link in self.links):
             return "Some edges are undecided. Call validate_circuit_edges with this circuit_id and another seed."
         return "Some edges were tested and have not earned rung 2. Report that, or remove them with update_circuit."
@@ -233,7 +255,7 @@ class Circuit:
     @cached_property
     def capture(self) -> CaptureView | None:
         """Its own capture if that still applies, or else another with its SAEs."""
-        if self.obstacle or self.model is None:
+        if self.obstacle or self.model is None or not self.features:
             return None
         wants_attention = any(edge.positions == "attention" for edge in self.structure.edges)
         return CaptureView.find(
@@ -242,7 +264,8 @@ class Circuit:
 
     @property
     def provenance(self) -> Origin:
-        return describe_assets(self.require_model(), [self.saes[sae] for sae in self.features])
+        saes = in_order(member.node.sae for member in self.structure.members if member.node.dictionary)
+        return describe_assets(self.require_model(), [self.saes[sae] for sae in saes])
 
     def require_model(self) -> ModelRecord:
         if self.obstacle or self.model is None:

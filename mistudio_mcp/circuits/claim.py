@@ -38,8 +38,11 @@ def _of_edges(links: Sequence[Link]) -> str:
     if validated:
         subjects = list(dict.fromkeys(link.tally.passes[0].subject.title for link in validated))
         carried, inhibiting = sum(n.type == "persistence" for n in validated), sum(n.sign < 0 for n in validated)
-        sentence += f" on {_listed(subjects)}, of which {carried} only {'carries' if carried == 1 else 'carry'} a "
-        sentence += "feature forward" + f" and {inhibiting} inhibit{'s' * (inhibiting == 1)}" * bool(inhibiting)
+        on_behavior, s = any(link.tally.passes[0].subject.behavior_id for link in validated), "s" * (inhibiting == 1)
+        kinds = [f"{carried} only {'carries' if carried == 1 else 'carry'} a feature forward"]
+        kinds *= any(link.edge.up.dictionary and link.edge.down.dictionary for link in validated)
+        kinds += [f"{inhibiting} work{s} against it" if on_behavior else f"{inhibiting} inhibit{s}"] * bool(inhibiting)
+        sentence += f" on {_listed(subjects)}" + f", of which {' and '.join(kinds)}" * bool(kinds)
     others = Counter(_state(link) for link in links if link.rung < Rung.VALIDATED)
     return sentence + "".join(f"; {count} {state}" for state, count in others.items())
 

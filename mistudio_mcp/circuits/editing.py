@@ -51,6 +51,7 @@ def _forget_replaced(old: Circuit, new: Structure, replaced: set[Dictionary]) ->
     """Under other weights the same numbers mean other features."""
     labels = {(m.node.site, feature.feature_idx): feature.label for m in old.members for feature in m.features}
     for member in (member for member in new.members if member.node.dictionary in replaced):
+        member.top_tokens = member.promotes = None
         for feature in member.features:
             feature.meta = feature.max_activation = feature.activation_frequency = None
             if feature.label == labels.get((member.node.site, feature.feature_idx)):

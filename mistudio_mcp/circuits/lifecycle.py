@@ -11,7 +11,7 @@ from mistudio_mcp.circuits.views import show
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, DiscoveryRecord, new_id, now
+from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, DiscoveryRecord, TraceRecord, new_id, now
 from mistudio_mcp.store.workspace import Workspace
 
 
@@ -28,18 +28,21 @@ def model_of_behavior(workspace: Workspace, behavior_id: str | None) -> str | No
 
 
 def draft_circuit(workspace: Workspace, arguments: CreateCircuit, discovery: Json | None = None) -> CircuitRecord:
-    run = workspace.catalog.get(DiscoveryRecord, arguments.discovery_run_id) if arguments.discovery_run_id else None
+    catalog, run_id = workspace.catalog, arguments.discovery_run_id
+    trace = catalog.get_if_present(TraceRecord, run_id)
+    capture_id = catalog.get(DiscoveryRecord, run_id).capture_run_id if run_id and not trace else None
+    if trace and not arguments.behavior_id:
+        arguments = arguments.model_copy(update={"behavior_id": trace.behavior_id})
     model_id = model_of_behavior(workspace, arguments.behavior_id) or arguments.model_id
     if arguments.model_id not in (None, model_id):
         raise Refusal(f"The behaviour is of model {model_id}, and `model_id` is {arguments.model_id}. Leave it out.")
     about = Description(name=arguments.name, discovery=discovery, provenance={"created_at": now()})
     binding = Binding(workspace.catalog, Structure(about=about), None)
-    revision = revise(workspace, binding, arguments, model_id, run.capture_run_id if run else None)
+    revision = revise(workspace, binding, arguments, model_id, capture_id)
     recorded = arguments.model_dump(exclude={"saes", "members", "edges", "narrative", "budget"}, exclude_none=True)
     record = new_record(revision.after, revision.model.id if revision.model else None, recorded)
     record.granularity, record.behavior_id = arguments.granularity or record.granularity, arguments.behavior_id
-    if run:
-        record.discovery_run_id, record.capture_run_id = run.id, run.capture_run_id
+    record.discovery_run_id, record.capture_run_id = run_id, capture_id
     return record
 
 

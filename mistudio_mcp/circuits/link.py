@@ -5,10 +5,11 @@ from functools import cached_property
 
 from mistudio_mcp.circuits.notes import Attribution, EdgeNotes, Position
 from mistudio_mcp.circuits.structure import Connection
-from mistudio_mcp.discovery.pairs import edge_type
+from mistudio_mcp.discovery.candidates import edge_type
 from mistudio_mcp.graph.claims import Edge, EdgeType, Head, Sign
 from mistudio_mcp.graph.evidence import Rung, rung_language
 from mistudio_mcp.graph.standing import Attempt, Standing, Tally
+from mistudio_mcp.graph.subjects import Subject
 from mistudio_mcp.schema import Json, rounded
 
 
@@ -18,7 +19,14 @@ class Link:
     connection: Connection
     claim: str
     """Empty while an end's SAE or features are unknown here."""
-    standing: Standing
+    history: Standing
+    subject: Subject | None
+    """What its circuit is for."""
+
+    @cached_property
+    def standing(self) -> Standing:
+        """A test on another behaviour says nothing about this one."""
+        return self.history.about(self.subject) if self.subject else self.history
 
     @property
     def stated(self) -> EdgeNotes:
@@ -40,7 +48,21 @@ class Link:
 
     @property
     def sign(self) -> Sign:
-        return self.standing.sign or self.connection.sign
+        estimated = self.attribution.details.get("sign") if self.attribution else None
+        return self.standing.sign or estimated or self.connection.sign
+
+    @property
+    def strength(self) -> float | None:
+        """Its effect size, or else an estimate of that: a trace's, or what its document says."""
+        if self.validation:
+            return float(self.validation.details["effect_size"])
+        stated = self.stated.attribution.score if self.stated.attribution else None
+        return self.attribution.details["score"] if self.attribution else stated
+
+    @property
+    def roles(self) -> dict[str, float]:
+        """Where a trace found it to act, with each role's share."""
+        return (self.attribution.details.get("roles") if self.attribution else None) or {}
 
     @property
     def type(self) -> EdgeType:

@@ -13,6 +13,7 @@ from mistudio_mcp.graph.schemas import CandidateKeys, NodeRef
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result, Unlisted
 
 Granularity = Literal["feature", "cluster"]
+Tokens = Annotated[list[Annotated[str, Field(max_length=100)]], Field(max_length=10)]
 
 
 class SaeInput(Arguments):
@@ -51,6 +52,10 @@ class MemberInput(Arguments):
     """A feature, with how it steers."""
     cluster_profile_id: str | None = None
     """A cluster."""
+    strength: float | None = None
+    """For steering with a neuron: what is added to it."""
+    top_tokens: Unlisted[Tokens] = None
+    promotes: Unlisted[Tokens] = None
     feature_idx: Unlisted[Index] = None
     member_kind: Unlisted[Literal["feature_ref", "cluster_ref"]] = None
     cluster_name: Unlisted[str] = None
@@ -93,6 +98,7 @@ class EdgeInput(Arguments):
     rung_language: Unlisted[str] = None
     """Marks an edge as get_circuit gave it, whose evidence is then not read."""
     tally: Unlisted[Json] = None
+    roles: Unlisted[Json] = None
     tested_and_failed: Unlisted[list[ClaimedRung]] = None
     effect_size: Unlisted[float] = None
     validation_manifest_ref: Unlisted[str] = None
@@ -166,11 +172,11 @@ class UpdateCircuit(CircuitId):
 
 class BuildCircuit(Arguments):
     run_id: Id
-    """From run_circuit_discovery."""
+    """From trace_behavior or run_circuit_discovery."""
     name: Title
     """A short title."""
     candidate_keys: CandidateKeys | None = None
-    """As for validate_circuit_edges. Default: its edges at rung 2, less those of type persistence if others remain."""
+    """As for validate_circuit_edges. Default: all of a trace; else those at rung 2, less any of type persistence."""
     narrative: Narrative | None = None
     """What you take it to do."""
 
@@ -243,9 +249,9 @@ class CircuitResult(Result, CircuitSummary):
     saes: list[Json]
     """`sae_id` is null where the SAE is not known here."""
     members: list[Json]
-    """Each with its `node`. Features and clusters have labels and top tokens."""
+    """Each with its `node`. Features, clusters and traced neurons have top tokens."""
     edges: list[Json]
-    """Each with its measured `rung`, `rung_language` and `tally`, and any `claimed_rung`."""
+    """Each with its measured `rung`, `rung_language` and `tally`, and any `claimed_rung` and traced `roles`."""
     next_offset: int | None
     """Set when `members` or `edges` is cut short. Pass it to get_circuit."""
     budget: Json | None
@@ -273,11 +279,13 @@ class Circuits(Page):
 
 class ImportDefinition(Arguments):
     definition: Json | None = None
-    """A circuit definition, cluster definition or cluster bundle."""
+    """A circuit definition, MIB graph, cluster definition or cluster bundle."""
     source: Name | None = None
     """A JSON file with one, in place of `definition`."""
     sae_id: Id | None = None
     """For clusters: the registered SAE that they belong to, if the document does not identify it."""
+    behavior_id: Id | None = None
+    """What the circuit is for. A MIB graph needs it."""
 
 
 class Imported(Result):
@@ -288,6 +296,8 @@ class Imported(Result):
 
 
 class ExportDefinition(CircuitId):
+    format: Literal["mistudio", "mib"] | None = None
+    """Default: mistudio for features, mib for heads and MLPs."""
     inline: bool | None = None
     """true: return the document however long. false: the path alone. Default: the document if it fits."""
 

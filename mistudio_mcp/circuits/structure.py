@@ -44,6 +44,11 @@ class Member(Model):
     """With their strengths. Empty for other kinds of node, and for an imported cluster that came without them."""
     cluster_profile_id: str | None = None
     cluster_name: str | None = None
+    strength: float | None = None
+    """A neuron's, for steering."""
+    top_tokens: list[str] | None = None
+    promotes: list[str] | None = None
+    """These two are what a trace saw of a neuron or a feature."""
     foreign: Json = Field(default_factory=dict)
     """Other keys that it was imported with."""
 
@@ -107,7 +112,10 @@ class Structure(Model):
         return only_dictionary(found, layer)
 
     def strengths(self) -> dict[Node, float]:
-        return signed_strengths((member.node.sae, feature) for member in self.members for feature in member.features)
+        features = signed_strengths(
+            (member.node.sae, feature) for member in self.members for feature in member.features
+        )
+        return features | {member.node: member.strength for member in self.members if member.strength is not None}
 
     def check_members(self) -> None:
         if repeats := _repeats([entry.bound or number for number, entry in enumerate(self.saes)]):

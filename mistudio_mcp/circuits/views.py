@@ -34,14 +34,15 @@ def top_tokens(circuit: Circuit, member: Member, feature: ProfileMember) -> list
 
 
 def _member(circuit: Circuit, member: Member) -> Json:
+    seen = member.model_dump(include={"strength", "top_tokens", "promotes"}, exclude_none=True)
     if not member.node.is_unit:
-        return reference(member.node)
+        return reference(member.node) | seen
     features = [
         feature.model_dump(include=_FEATURE_KEYS, exclude_none=True)
         | {"meta": {"top_tokens": top_tokens(circuit, member, feature)}}
         for feature in member.features
     ]
-    return {"node": member.node.name, **member_keys(member, features)}
+    return {"node": member.node.name, **member_keys(member, features), **seen}
 
 
 def _edge(link: Link) -> Json:
@@ -50,6 +51,8 @@ def _edge(link: Link) -> Json:
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
     if link.validation:
         shown["tally"] = edge.tally
+    if link.roles:
+        shown["roles"] = link.roles
     if not link.attribution:  # What a document says was measured is only its claim.
         shown.pop("attribution", None)
     if not link.validation and shown.pop("type_signals", None) and (heads := edge.heads_between(**nodes)):

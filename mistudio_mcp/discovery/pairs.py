@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from mistudio_mcp.capture.links import head_of
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering, Stats, TypeBasis, ValidationView
+from mistudio_mcp.discovery.candidates import edge_type, evidence_on, type_basis, type_for
+from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering, Stats
 from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Edge, EdgeType, edge_claim
@@ -19,6 +20,7 @@ from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.schemas import CandidateKey, ends_of
 from mistudio_mcp.graph.standing import Standing
+from mistudio_mcp.graph.subjects import CORPUS
 from mistudio_mcp.schema import Array, Json, call
 from mistudio_mcp.store.attempts import standings
 from mistudio_mcp.store.events import Columns
@@ -26,7 +28,6 @@ from mistudio_mcp.store.records import CaptureRecord, DiscoveryRecord
 from mistudio_mcp.store.workspace import Workspace
 
 FORMAT_VERSION = 2
-PERSISTENCE_SHARE = 0.5
 
 _FILE = "pairs.parquet"
 _ENDS = ("up", "down")
@@ -38,27 +39,6 @@ def write_pairs(folder: Path, capture: CaptureView, columns: Columns) -> None:
     for_readers = {f"{end}_layer": layers[columns[f"{end}_sae"]] for end in _ENDS}
     table = pa.table(columns | for_readers, metadata={"format_version": str(FORMAT_VERSION)})
     pq.write_table(table, folder / _FILE, compression="zstd", row_group_size=_ROW_GROUP, use_dictionary=False)
-
-
-def _type_for(share: float) -> EdgeType:
-    return "persistence" if share >= PERSISTENCE_SHARE else "computed"
-
-
-def _best_share(standing: Standing) -> tuple[float, TypeBasis] | None:
-    sources: dict[TypeBasis, Rung] = {"intervention": Rung.VALIDATED, "gradient": Rung.ATTRIBUTION}
-    for basis, rung in sources.items():
-        for attempt in reversed(standing.at(rung)):
-            if (share := attempt.details["direct_share"]) is not None:
-                return share, basis
-    return None
-
-
-def edge_type(presumed: EdgeType, standing: Standing) -> EdgeType:
-    """From the latest direct share that an intervention, or else a gradient, has given. An edge that has
-    validated as inhibitory carries nothing forward, whichever way it acts."""
-    if standing.sign == -1 and presumed != "attention_mediated":
-        return "computed"
-    return _type_for(best[0]) if (best := _best_share(standing)) else presumed
 
 
 @dataclass(frozen=True)
@@ -73,7 +53,7 @@ class Pair:
     def type(self) -> EdgeType:
         if self.edge.positions == "attention":
             return "attention_mediated"
-        return edge_type(_type_for(self.row["skip_share"]), self.standing)
+        return edge_type(type_for(self.row["skip_share"]), self.standing)
 
     @property
     def attribution(self) -> Json | None:
@@ -118,7 +98,7 @@ class RunView:
             heads = tuple(head_of(code) for name, code in row.items() if name.startswith("head_") and code >= 0)
             edges.append(Edge(up, down, None, "attention" if heads else "same", heads))
         claims = [edge_claim(self.capture.record.model_fingerprint, edge) for edge in edges]
-        history = standings(self._workspace.catalog, claims)
+        history = [own.about(CORPUS) for own in standings(self._workspace.catalog, claims)]
         return [Pair(*parts) for parts in zip(edges, claims, ranks.tolist(), rows, history, strict=True)]
 
     def first(self, n: int) -> list[Pair]:
@@ -163,39 +143,18 @@ class RunView:
         return self._pairs(np.array(list(ranks)))
 
     def describe(self, pair: Pair) -> Candidate:
-        standing, earned = pair.standing, pair.standing.earned_by(Rung.VALIDATED)
+        standing = pair.standing
         return Candidate(
             up=self.capture.describe(pair.edge.up),
             down=self.capture.describe(pair.edge.down),
             port=pair.edge.port,
             sign=standing.sign or 1,
             type=pair.type,
-            type_basis=best[1] if (best := _best_share(standing)) else "mode" if pair.edge.heads else "weights",
+            type_basis=type_basis(standing, "mode" if pair.edge.heads else "weights"),
             mediating_heads=list(pair.edge.heads) or None,
             typical_distance=pair.row.get("distance"),
             stats=Stats.model_validate({**pair.row, "lift": math.exp(pair.row["pmi"])}),
             replicated_heldout=pair.row["replicated_heldout"],
             attribution=AttributionView.model_validate(pair.attribution) if pair.attribution else None,
-            validation=latest_validation(standing),
-            rung=standing.rung,
-            rung_language=standing.rung.language,
-            rung_manifest_id=earned.source_id if earned else None,
-            tally=standing.tally(Rung.VALIDATED).view if standing.at(Rung.VALIDATED) else None,
-            tested_and_failed=standing.tested_and_failed,
+            **evidence_on(standing),
         )
-
-
-def latest_validation(standing: Standing) -> ValidationView | None:
-    attempts = standing.at(Rung.VALIDATED)
-    if not attempts:
-        return None
-    latest = attempts[-1]
-    return ValidationView(
-        verdict=standing.verdict(latest),
-        passed=standing.reads_as_pass(latest),
-        effect_size=latest.details["effect_size"],
-        direct_share=latest.details["direct_share"],
-        manifest_id=latest.source_id,
-        attempts=len(attempts),
-        passes=sum(bool(attempt.passed) for attempt in attempts),
-    )

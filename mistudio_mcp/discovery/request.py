@@ -10,8 +10,8 @@ from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import EdgeType
 from mistudio_mcp.jobs.job import Admission
-from mistudio_mcp.schema import Json
-from mistudio_mcp.store.records import DiscoveryRecord
+from mistudio_mcp.schema import Json, call
+from mistudio_mcp.store.records import DiscoveryRecord, TraceRecord
 from mistudio_mcp.store.workspace import Workspace
 
 
@@ -34,6 +34,10 @@ def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
 
 def usable_run(workspace: Workspace, run_id: str, force: bool) -> RunView:
     """A run whose edges can be put to the model. One that was mined with `force` keeps that choice."""
+    if workspace.catalog.kind_of(run_id) == TraceRecord.kind:
+        raise Refusal(
+            f"{run_id} is a trace, whose edges have their scores. Call {call('validate_circuit_edges', run_id=run_id)}."
+        )
     record = workspace.catalog.get(DiscoveryRecord, run_id)
     usable_capture(workspace, record.capture_run_id, force or bool(record.report["stale_override"]))
     return RunView(workspace, record)

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from mistudio_mcp.discovery.tracing.schemas import TraceReport
 from mistudio_mcp.graph.claims import EdgeType, Port, Positions, Sign
 from mistudio_mcp.graph.schemas import NodeRef, NodeView, TallyView
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
@@ -188,11 +189,11 @@ class AttributionView(Model):
     score: Number
     """The gradient's estimate of the effect size."""
     sign_consistency: Number
-    """The share of prompts with a positive score."""
+    """The share of prompts with a positive score or, in a trace, with the score's sign."""
     control_threshold: Number | None
-    """What control directions score; null with too few of them."""
+    """What control directions score; null with too few of them, and in a trace."""
     supported: bool
-    """Whether the score is positive, consistent and above the controls."""
+    """Whether the score is consistent and, if mined, positive and above the controls."""
     reason: str | None
     """Why not."""
 
@@ -203,7 +204,7 @@ class ValidationView(Model):
     passed: bool
     """Under that call's thresholds."""
     effect_size: Number
-    """The mean drop of the downstream unit, over its scale."""
+    """The mean drop of the downstream unit over its scale, or of a behaviour as a share of it."""
     direct_share: Number | None
     """The part of the drop that the skip connection carries; null without a clear drop."""
     manifest_id: str
@@ -216,13 +217,13 @@ class ValidationView(Model):
 
 class Candidate(Model):
     up: NodeView
-    """The unit on the lower layer."""
+    """The source."""
     down: NodeView
-    """The unit on the higher layer."""
+    """The target."""
     port: Port | None
     """Into a head."""
     sign: Sign
-    """-1 once it has validated as inhibitory."""
+    """-1 once it has validated as inhibitory. In a trace, -1 if it works against the behaviour."""
     type: EdgeType
     """persistence: the skip connection explains half or more."""
     type_basis: TypeBasis
@@ -231,10 +232,14 @@ class Candidate(Model):
     """Across positions: [layer, head] of those seen to link most of the co-firings, the leading one first."""
     typical_distance: int | None = Field(default=None, exclude_if=is_none)
     """Across positions: the median number of tokens between the two, capped at 255."""
-    stats: Stats
-    """From the discovery partition."""
-    replicated_heldout: bool
-    """Whether the association holds on the held-out documents."""
+    stats: Stats | None = Field(default=None, exclude_if=is_none)
+    """If mined: from the discovery partition."""
+    replicated_heldout: bool | None = Field(default=None, exclude_if=is_none)
+    """If mined: whether the association holds on the held-out documents."""
+    score: Number | None = Field(default=None, exclude_if=is_none)
+    """If traced: the estimate of its effect, as a share of the behaviour."""
+    roles: dict[str, Number] | None = Field(default=None, exclude_if=is_none)
+    """If traced: where its source writes what it carries, with each role's share of the estimate."""
     attribution: AttributionView | None
     """The latest attribution, if any."""
     validation: ValidationView | None
@@ -262,6 +267,17 @@ class DiscoveryResult(Result):
     """The length of the shortlist."""
 
 
+class TraceResult(Result, TraceReport):
+    run_id: str
+    """Pass this to validate_circuit_edges and build_circuit_from_discovery."""
+    manifest_id: str
+    """The record from which the curve reproduces."""
+    candidates: list[Candidate]
+    """The circuit's first edges, strongest first."""
+    pictures: list[str]
+    """The curve as a PNG under the home, also sent as an image."""
+
+
 class GetDiscoveryResults(Paging):
     run_id: Id | None = None
     """Without it, the runs are listed."""
@@ -272,18 +288,20 @@ class GetDiscoveryResults(Paging):
     edge_type: EdgeType | None = None
     """Only candidates of this type."""
     involving: NodeRef | None = None
-    """Only pairs with this unit, from all that survived FDR."""
+    """Only edges with this node. In a mined run, from all that survived FDR."""
 
 
 class RunSummary(Model):
     run_id: str
     """The run."""
-    capture_run_id: str
-    """What it mined."""
+    capture_run_id: str | None = None
+    """What it mined; null for a trace."""
+    behavior_id: str | None = Field(default=None, exclude_if=is_none)
+    """What it traced."""
     created_at: str
     """UTC."""
     arguments: Json
-    """Of run_circuit_discovery."""
+    """Of run_circuit_discovery or trace_behavior."""
     n_candidates: int
     """The length of its shortlist."""
     has_attribution: bool
@@ -299,7 +317,7 @@ class DiscoveryResults(Page):
     """The run shown."""
     capture_run_id: str | None = None
     """What it mined."""
-    report: Report | None = None
+    report: Report | TraceReport | None = None
     """How far the candidates can be trusted."""
     candidates: list[Candidate] | None = None
     """With the evidence on each, from whichever run it came."""

@@ -1,15 +1,15 @@
 """Where a block's parts are read and edited. Heads, neurons and MLPs are taken as they reach the residual stream."""
 
-import copy
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
+from mistudio_mcp.engine.heads import PORT_POINTS, Heads, matrix_of, selected
+from mistudio_mcp.engine.splicing import replace_forward
 from mistudio_mcp.graph.sites import Point
 
 Hook = Callable[[Tensor], Tensor | None]
@@ -18,29 +18,12 @@ Calls = Mapping[object, tuple[list[Any], Any]]
 """The inputs and the output of each module that a pass has called."""
 
 
-class StopPass(Exception):
-    """Ends a pass once what was wanted of it has been seen."""
-
-
 def norm_gain(norm: Any, like: Tensor) -> Tensor:
     """A vector of mean 0 and variance 1 passes any norm unscaled, and so shows its gain."""
     width = like.shape[-1]
     signs = like.new_tensor([1, -1]).repeat(width)[None, None, :width]
     gain: Tensor = ((norm(signs) - norm(-signs)).to(like.device) / (2 * signs))[0, 0]
     return gain
-
-
-def replace_forward(module: Any, forward: Callable[..., object], undo: ExitStack) -> None:
-    earlier = vars(module).get("forward")  # accelerate keeps its own there.
-    vars(module)["forward"] = forward
-    undo.callback(lambda: vars(module).update(forward=earlier) if earlier else vars(module).pop("forward"))
-
-
-def fork(cache: DynamicCache) -> DynamicCache:
-    """A pass replaces a cache's tensors and changes none, so these can be shared."""
-    forked = copy.copy(cache)
-    forked.layers = list(map(copy.copy, cache.layers))
-    return forked
 
 
 @dataclass(frozen=True)
@@ -59,6 +42,12 @@ class Outlet:
         inputs = values.to(next(self.projection.parameters()))
         written: Tensor = (self.forward(inputs) - self.forward(torch.zeros_like(inputs))).float()
         return (written * self.gain).to(values.device)
+
+    def written(self, values: Tensor, units: Sequence[int]) -> Tensor:
+        """What each of some heads or neurons adds. [units, tokens, own width] gives [units, tokens, d_model]."""
+        rows = matrix_of(self.projection).unflatten(0, (-1, values.shape[-1]))
+        written = (values.to(rows) @ selected(rows, units)).float()
+        return (written if self.norm is None and self.gain == 1 else written * self.gain).to(values.device)
 
     def attach(self, hook: Hook, undo: ExitStack) -> None:
         """A norm multiplies all units by one factor a token. A unit's values include that factor, and an edit is
@@ -94,6 +83,7 @@ class Anatomy:
         self._mlp_projection = getattr(self._mlp, "out", None)
         query, key, value = (getattr(self._attention, name, None) for name in "qkv")
         self._readers: dict[Point, Any] = {"q_input": query, "k_input": key, "v_input": value, "mlp_in": self._mlp}
+        self._readers["attn_in"] = linear_attention or self._attention
         self._norms = {name: getattr(block, name, None) for name in ("ln1", "ln2", "ln1_post", "ln2_post")}
         self._mlp_gain: float = getattr(block, "mlp_contribution_scale", 1.0)
 
@@ -133,11 +123,24 @@ class Anatomy:
         self._input_norms: dict[Point, Any] = {}
         """For each reader, the norm between it and the stream, or None in a block that has its norms after."""
         for point, reader in (item for item in self._readers.items() if item[1] in calls):
-            before = [
-                norm for norm in norms.values() if torch.equal(calls[norm][1].float(), calls[reader][0][0].float())
-            ]
+            given = next(value for value in calls[reader][0] if isinstance(value, Tensor))
+            before = [norm for norm in norms.values() if torch.equal(calls[norm][1].float(), given.float())]
             if before or self.has_post_norm:
                 self._input_norms[point] = before[-1 if point == "mlp_in" else 0] if before else None
+        self.heads: Heads | None = None
+        if self.has("z") and self.has("attn_in"):
+            ports = [self._readers[point] for point in PORT_POINTS] if all(map(self.has, PORT_POINTS)) else []
+            attention, norm = self._readers["attn_in"], self._input_norms["attn_in"]
+            self.heads = Heads(attention, norm, ports, self._projection, self.n_heads)
+
+    def skip(self, needs_heads: bool, needs_mlp: bool, d_model: int, undo: ExitStack) -> None:
+        """For a pass in which nothing reads the stream: leaves out what only serves that."""
+        idle = [*[self._mlp] * (not needs_mlp), *[self._projection] * (not self.has_post_norm or not needs_heads)]
+        widths = {module: d_model for module in idle if module in self.tokenwise}
+        if self.heads and self.heads.are_separable and not needs_heads:
+            widths |= {port: matrix_of(port).shape[1] for port in self.heads.ports}
+        for module, width in widths.items():
+            replace_forward(module, lambda given, width=width: given.new_zeros((*given.shape[:-1], width)), undo)
 
     def has(self, point: Point) -> bool:
         return point in self._outputs or point in self.outlets or point in self._input_norms
@@ -172,38 +175,3 @@ class Anatomy:
             return (norm.forward(changed) if norm else changed).to(inputs[0].dtype), *inputs[1:]
 
         undo.enter_context(self._readers[point].register_forward_pre_hook(on_input))
-
-    def attach_to_heads(self, hooks: Mapping[int, Mapping[Point, Hook]], undo: ExitStack) -> None:
-        """Gives single heads other inputs. Heads can share keys, values and norms, so the attention is run once more
-        for each, with that input for all, and only its own values are kept."""
-        attend, streams = self._attention.forward, self._watch_norm("q_input", undo)
-        width = self.outlets["z"].width // self.n_heads
-
-        def run_with(on_values: Hook, on_inputs: Mapping[Point, Hook], args: Any, kwargs: Any) -> Any:
-            with ExitStack() as inner, suppress(StopPass):
-                for point, hook in on_inputs.items():
-                    self._attach_to_reader(point, hook, streams, inner)
-                inner.enter_context(
-                    self._projection.register_forward_pre_hook(lambda _m, i: on_values(i[0]), prepend=True)
-                )
-                return attend(*args, **kwargs)
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            rerun: list[Tensor] = []
-
-            def note(values: Tensor) -> None:
-                rerun.append(values)
-                raise StopPass
-
-            def splice(values: Tensor) -> Tensor:
-                head_of = torch.arange(values.shape[-1], device=values.device) // width
-                for head, own in zip(hooks, rerun, strict=True):
-                    values = torch.where(head_of == head, own, values)
-                return values
-
-            for on_inputs in hooks.values():
-                apart = {name: fork(value) for name, value in kwargs.items() if isinstance(value, DynamicCache)}
-                run_with(note, on_inputs, args, kwargs | apart)
-            return run_with(splice, {}, args, kwargs)
-
-        replace_forward(self._attention, forward, undo)

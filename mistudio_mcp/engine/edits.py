@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from mistudio_mcp.engine.anatomy import Hook
 from mistudio_mcp.engine.model import Inlet, LanguageModel, order_of, site_of
@@ -28,7 +29,8 @@ Target = Node | Dictionary | Site
 class Edit:
     """Edits are equal only to themselves. Variants that hold the same ones share that part of the pass."""
 
-    target: Target
+    target: Target | Inlet
+    """An inlet is the stream as that reader alone gets it."""
     doses: Tensor
     """[rows, tokens]: how much of the edit each token gets. Mostly a mask."""
     operation: Literal["replace", "add", "scale"]
@@ -39,7 +41,8 @@ class Edit:
 
     @property
     def places(self) -> list[Site | Inlet]:
-        return [site_of(self.target), *([self.into] if self.into else [])]
+        own = self.target if isinstance(self.target, Inlet) else site_of(self.target)
+        return [own, *([self.into] if self.into else [])]
 
     def applied(self, values: Tensor) -> Tensor:
         doses, own = self.doses[..., None].to(values.dtype), self.values.to(values.dtype)
@@ -51,11 +54,11 @@ class Edit:
 Variant = Sequence[Edit]
 
 
-def dictionary_of(target: Target) -> Dictionary | None:
+def dictionary_of(target: Target | Inlet) -> Dictionary | None:
     return target.dictionary if isinstance(target, Node) else target if isinstance(target, Dictionary) else None
 
 
-def _is_error(target: Target) -> bool:
+def _is_error(target: Target | Inlet) -> bool:
     return isinstance(target, Node) and target.kind == "error"
 
 
@@ -66,7 +69,7 @@ class Coordinates:
     model: LanguageModel
     saes: Mapping[Dictionary, SaeAdapter]
 
-    def _columns(self, target: Target) -> slice | list[int]:
+    def _columns(self, target: Target | Inlet) -> slice | list[int]:
         """Among the dictionary's features if it has one, or else in the activation."""
         if not isinstance(target, Node) or not target.indices:
             return slice(None)
@@ -94,7 +97,7 @@ class Coordinates:
 
         def whole(target: Target) -> Tensor:
             if isinstance(target, Node) and target.kind == "error":
-                return self.saes[target.sae].encode(activation.flatten(0, -2)).error.view(activation.shape)
+                return self.saes[target.sae].error(activation)
             if (sae := self._features(target)) and sae not in encoded:
                 encoded[sae] = sae.activations(activation)
             return encoded[sae] if sae else activation.float()
@@ -114,6 +117,13 @@ class Coordinates:
         whole[..., self._columns(node)] = values
         return self.projected(node.site, whole)
 
+    def directions(self, layer: Dictionary | Site, indices: Sequence[int]) -> Tensor:
+        """In which some features or neurons write: [indices, d_model], each of norm 1."""
+        if isinstance(layer, Dictionary):
+            return self.saes[layer].directions(indices)
+        ones = torch.ones((len(indices), 1, 1), device=self.model.device)
+        return normalize(self.model.block_with(layer).outlets[layer.point].written(ones, indices)[:, 0], dim=-1)
+
     def projected(self, site: Site, change: Tensor) -> Tensor:
         outlet = self.model.anatomy[site.layer].outlets.get(site.point)
         return outlet.project(change) if outlet else change
@@ -126,7 +136,7 @@ class Coordinates:
             )
             change = self._change_of_features(sae, activation, of_features) if of_features else 0
             if of_errors:
-                (error,) = self.read([of_errors[0].target], activation).values()
+                error = self.saes[sae].error(activation)
                 change = change + self._applied(error, of_errors) - error
             activation = activation + change
         return self._applied(activation, [edit for edit in edits if not dictionary_of(edit.target)])
@@ -175,7 +185,10 @@ class Editor:
         for slot, variant in enumerate(variants):
             edits = [edit for edit in variant if place in edit.places]
             if isinstance(place, Inlet):
-                parts[slot] = sum((self._carried[slot, edit] for edit in edits), parts[slot])
+                for edit in edits:
+                    parts[slot] = (
+                        parts[slot] + self._carried[slot, edit] if edit.into else self._here(edit).applied(parts[slot])
+                    )
                 continue
             parts[slot] = self.coordinates.edited(parts[slot], [self._here(edit) for edit in edits if not edit.into])
             for edit in (edit for edit in edits if edit.into):

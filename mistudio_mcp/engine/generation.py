@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 from torch.nn.utils.rnn import pad_sequence
 
-from mistudio_mcp.engine.edits import Edit, Editor
+from mistudio_mcp.engine.edits import Edit, Editor, Target
 from mistudio_mcp.engine.model import Hooks
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
@@ -19,16 +19,19 @@ CACHED_PER_COMPUTED = 8
 
 
 class Steerer:
-    """Adds dial times its strength to each feature, at every position but a leading BOS."""
+    """Adds dial times its strength to each feature or neuron, at every position but a leading BOS."""
 
     def __init__(self, runner: Runner, strengths: Mapping[Node, float], bos_ids: Sequence[int]) -> None:
         self._runner, self._model, self._bos_ids = runner, runner.model, bos_ids
-        # One edit for all features of an SAE, since each token of decoding pays for every edit.
+        # One edit for all features of an SAE or neurons of an MLP, since each token of decoding pays for every edit.
         groups = (sae.cluster("steered", features) for sae, features in features_by_dictionary(strengths).items())
-        self._strengths = {
+        self._strengths: dict[Target, Tensor] = {
             group: torch.tensor([strengths[group.sae.feature(n)] for n in group.indices], device=self._model.device)
             for group in groups
         }
+        for neuron in (node for node in strengths if node.kind == "neuron"):
+            zeros = torch.zeros(runner.coordinates.width(neuron.site), device=self._model.device)
+            self._strengths.setdefault(neuron.site, zeros)[neuron.index] = strengths[neuron]
 
     def _hooks(self, doses: Tensor) -> Hooks:
         edits = [Edit(group, doses, "add", strengths) for group, strengths in self._strengths.items()]

@@ -1,6 +1,6 @@
 """A language model behind transformer-lens, reduced to one operation: run a range of blocks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,10 +13,12 @@ from torch.nn.functional import linear
 from transformers import DynamicCache
 
 from mistudio_mcp.cancellation import checkpoint
-from mistudio_mcp.engine.anatomy import Anatomy, Hook, StopPass, norm_gain, replace_forward
+from mistudio_mcp.engine.anatomy import Anatomy, Hook, norm_gain
+from mistudio_mcp.engine.heads import PORT_POINTS, Heads
 from mistudio_mcp.engine.loading import bridge_of, load_tokenizer, load_weights, loading
 from mistudio_mcp.engine.precision import protect_from_rounding
 from mistudio_mcp.engine.products import fast_products
+from mistudio_mcp.engine.splicing import StopPass, replace_forward
 from mistudio_mcp.errors import Refusal, is_out_of_memory
 from mistudio_mcp.graph.claims import Port
 from mistudio_mcp.graph.nodes import Dictionary, Node
@@ -70,6 +72,7 @@ class LanguageModel:
         rope = getattr(self._network.config.get_text_config(), "rope_parameters", None) or {}
         self.can_share_prefixes = rope.get("rope_type") != "longrope" and self._shares_prefixes(tokens, residuals)
         """False where keys depend on the length to come, or a block keeps more than them, as a recurrent one does."""
+        self._learn_if_heads_are_separable(tokens)
         for block in self.blocks:
             block.hook_out.register_forward_hook(_stop_if_cancelled)
 
@@ -186,11 +189,19 @@ class LanguageModel:
             return self._network(input_ids=tokens, **options)
 
     def inlet(self, node: Node, port: Port | None = None) -> Inlet:
-        if node.kind == "head" and port:
-            return Inlet(Site(node.layer, cast(Point, f"{port}_input")), node.index)
+        """Without a port, all inputs of a head."""
+        if node.kind == "head":
+            return Inlet(Site(node.layer, cast(Point, f"{port}_input") if port else "attn_in"), node.index)
         if node.kind not in ("mlp", "output") or port:
             raise Refusal(f"A path ends in a head's q, k or v, in an MLP or in the output, and not in {node.name}.")
         return Inlet(Site(node.layer, "mlp_in") if node.kind == "mlp" else self.last_site)
+
+    def heads_and_mlps(self) -> list[Node]:
+        blocks = list(enumerate(self.anatomy))
+        return [
+            *(Node("head", layer, (n,)) for layer, block in blocks if block.has("z") for n in range(block.n_heads)),
+            *(Node("mlp", layer) for layer, block in blocks if block.has("mlp_out")),
+        ]
 
     @property
     def last_site(self) -> Site:
@@ -215,7 +226,8 @@ class LanguageModel:
             else:
                 self.block_with(site).attach(site.point, hook, undo)
         for block, own in of_heads.items():
-            block.attach_to_heads(own, undo)
+            heads = cast(Heads, block.heads)
+            heads.feed(list(own), partial(_through_hooks, list(own.values()), bool(heads.ports)), undo)
 
     def _skip_blocks(self, layer: int, residual: Tensor, cache: DynamicCache | None, undo: ExitStack) -> None:
         # transformer-lens's own start_at_layer still computes the earlier blocks.
@@ -258,6 +270,23 @@ class LanguageModel:
             raise Refusal(f"{self.architecture} is not supported: a pass cannot be resumed from its residual stream.")
 
     @torch.no_grad()
+    def _learn_if_heads_are_separable(self, tokens: Tensor) -> None:
+        """Tried in the first block that has ports, with another input for each port of three heads."""
+        ported = {layer: block.heads for layer, block in enumerate(self.anatomy) if block.heads and block.heads.ports}
+        if not ported:
+            return
+        layer, heads = next(iter(ported.items()))
+        fed, seen = sorted({0, min(1, heads.count - 1), heads.count - 1}), list[Tensor]()
+        noise = torch.randn((3, len(fed), *tokens.shape, self.d_model), generator=torch.Generator().manual_seed(0))
+        with suppress(AttributeError, ValueError, RuntimeError, IndexError):
+            for heads.are_separable in (False, True):
+                with ExitStack() as undo:
+                    heads.feed(fed, lambda _: noise, undo)
+                    self.run(tokens, layer, {Site(layer, "z"): seen.append})
+        for own in ported.values():
+            own.are_separable = len(seen) == 2 and _agree(*seen)
+
+    @torch.no_grad()
     def _shares_prefixes(self, tokens: Tensor, residuals: list[Tensor]) -> bool:
         """Tried with the most blocks computed, and with the most skipped."""
         last, half = len(self.blocks) - 1, tokens.shape[1] // 2
@@ -282,6 +311,17 @@ def site_of(place: Site | Inlet | Node | Dictionary) -> Site:
 
 def order_of(place: Site | Inlet) -> tuple[tuple[int, int], bool]:
     return site_of(place).order, isinstance(place, Inlet)
+
+
+def _through_hooks(hooks: Sequence[Mapping[Point, Hook]], has_ports: bool, stream: Tensor) -> Tensor:
+    def read(own: Mapping[Point, Hook], port: Point | None) -> Tensor:
+        seen = stream
+        for hook in (own[point] for point in own if point in ("attn_in", port)):
+            seen = seen if (changed := hook(seen)) is None else changed
+        return seen
+
+    ports = PORT_POINTS if has_ports else (None,)
+    return torch.stack([read(own, port) for port in ports for own in hooks]).view(len(ports), -1, *stream.shape)
 
 
 def _agree(output: Tensor, expected: Tensor) -> bool:

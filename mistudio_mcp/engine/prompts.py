@@ -52,7 +52,7 @@ class Prompts:
     def lengths(self) -> list[int]:
         return [1 + max(positions) for positions in self.read] or list(map(len, self.rows))
 
-    @property
+    @cached_property
     def sizes(self) -> list[int]:
         return [len(rows) * max(self.lengths[row] for row in rows) for rows in self.rows_of]
 

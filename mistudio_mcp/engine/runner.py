@@ -6,7 +6,7 @@ It halves its batches when the device runs out of memory.
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TypeVar, cast
 
 import torch
@@ -107,9 +107,10 @@ class Runner:
     ) -> None:
         """Gives `on_read` each batch under each variant, by its number, with the residuals that are read.
         Compare variants of one call only: the shape of a batch moves floats."""
-        shared = self._shared_tokens(prompts, variants)
+        shareable = self._shareable_tokens(prompts, variants)
 
         def run(batch: Batch) -> None:
+            shared = int(shareable[batch.rows].min())
             size = len(batch.tokens) * (batch.tokens.shape[1] - shared + shared // SHARED_PER_COMPUTED)
             while True:
                 packing = self._cheapest_packing(variants, size, prompts.layer)
@@ -133,13 +134,14 @@ class Runner:
     def _editor(self, batch: Batch, shared: int = 0) -> Editor:
         return Editor(self.coordinates, batch.rows, slice(shared, batch.tokens.shape[1]))
 
-    def _shared_tokens(self, prompts: Prompts, variants: Sequence[Variant]) -> int:
-        """Those before the first that is edited or read."""
+    def _shareable_tokens(self, prompts: Prompts, variants: Sequence[Variant]) -> Tensor:
+        """For each row, those before the first that is edited or read."""
         edits = {edit for variant in variants for edit in variant}
+        first_read = torch.tensor(list(map(min, prompts.read)), device=self.model.device)
         if not self.model.can_share_prefixes or all(site_of(edit.target) == Site(prompts.layer) for edit in edits):
-            return 0
-        is_edited = torch.cat([edit.doses != 0 for edit in edits]).any(0)
-        return min(int(is_edited.int().argmax()), *map(min, prompts.read))
+            return torch.zeros_like(first_read)
+        is_edited = reduce(torch.logical_or, (edit.doses != 0 for edit in edits))
+        return (is_edited.cumsum(1) == 0).sum(1).minimum(first_read)
 
     def _cheapest_packing(self, variants: Sequence[Variant], size: int, last_layer: int) -> Packing:
         def cost(packing: Packing) -> int:

@@ -132,6 +132,9 @@ class SaeAdapter:
             error = error - seen.mean(-1, keepdim=True)
         return Encoding(token, feature, value, error)
 
+    def error(self, residual: Tensor) -> Tensor:
+        return self.encode(residual.flatten(0, -2)).error.view(residual.shape)
+
     def _active(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.sae.cfg.architecture() != "topk":
             activations = self.activations(residual)

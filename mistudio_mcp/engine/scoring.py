@@ -54,7 +54,7 @@ class Scorer:
             progress((done := done + len(batch.indices)) / len(self.questions) / len(variants))
 
         self.runner.sweep(self.prompts, variants, on_read)
-        return _on_host(results)
+        return on_host(results)
 
     def _figures(self, batch: Batch, read: Tensor) -> Tensor:
         readout = self.readout(tuple(batch.indices))
@@ -75,7 +75,7 @@ class Scorer:
         ):
             results[:, batch.indices] = self._figures(batch, values.pop(self.model.last_site)[batch.cells])
             self._add(recorded, batch, values)
-        return Outcome(*_on_host(results)), recorded
+        return Outcome(*on_host(results)), recorded
 
     def add_gradients(self, totals: Values, targets: Sequence[Target], edits: Variant) -> None:
         """Of each question's score."""
@@ -102,7 +102,7 @@ class Scorer:
             totals[target][batch.rows, : own.shape[1]] += own
 
 
-def _on_host(results: Tensor) -> Array:
+def on_host(results: Tensor) -> Array:
     values = results.cpu().numpy().astype(np.float64)
     if not np.isfinite(values).all():
         raise Refusal('The model overflowed on these prompts. Register it with dtype="float32".')

@@ -17,10 +17,10 @@ from typing import Any, cast
 from torch import Tensor
 from transformers import DynamicCache
 
-from mistudio_mcp.engine.anatomy import fork
 from mistudio_mcp.engine.edits import Edit, Editor, Variant
 from mistudio_mcp.engine.model import Hooks, Inlet, site_of
 from mistudio_mcp.engine.prompts import Batch
+from mistudio_mcp.engine.splicing import fork
 from mistudio_mcp.graph.sites import Site
 
 Pack = dict[int, tuple[tuple[Edit, ...], ...]]

@@ -1,10 +1,14 @@
 """A behaviour as an experiment: its prompts, their donors, and the edits that ablate and restore nodes on them."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from mistudio_mcp.behaviors.baseline import Baseline
+from mistudio_mcp.behaviors.roles import positions_of, role_by_token, roles_of
 from mistudio_mcp.behaviors.schemas import Ablation, Behavior
 from mistudio_mcp.engine.edits import Edit, Target
 from mistudio_mcp.engine.runner import Runner
@@ -28,7 +32,7 @@ class BehaviorExperiment:
         self.baseline = Baseline(runner, behavior)
         self.own = Activations(self.baseline.scorer)
         self.donor = Activations(other) if (other := self.baseline.counterfactual_scorer) else self.own
-        self._donors = Donors(behavior, self.own, self.donor, seed)
+        self.donors = Donors(behavior, self.own, self.donor, seed)
         self._edits: dict[tuple[PlacedNode, str], Edit] = {}
         """Each is made once, so that variants which hold it share their passes."""
 
@@ -40,12 +44,30 @@ class BehaviorExperiment:
     def ablated_values(self, target: Target, ablation: Ablation | None = None, from_start: bool = False) -> Tensor:
         if (kind := ablation or self.ablation) == "zero":
             return self.own[target].new_zeros(()).expand_as(self.own[target])
-        donors = self._donors
-        draw = {"mean": donors.mean, "resample": donors.resample, "counterfactual": donors.counterfactual}[kind]
-        return draw(self.donor[target], from_start)
+        return self.donors.draw(kind)(self.donor[target], from_start)
+
+    def at(self, position: int | str | None) -> Tensor:
+        """[rows, tokens]"""
+        if not isinstance(position, str):
+            return self.own.at(position)
+        marked, of_examples = np.zeros(self.own.scorer.tokens.shape, bool), list(map(positions_of, self.behavior.items))
+        for row, number in enumerate(self.own.example):
+            marked[row, of_examples[number].get(position, [])] = True
+        return torch.from_numpy(marked).to(self.model.device)
+
+    @cached_property
+    def roles(self) -> list[str]:
+        return roles_of(self.behavior)
+
+    @cached_property
+    def role_numbers(self) -> Tensor:
+        """[rows, tokens]: each token's one role. The tokens of an answer go with the prompt's last."""
+        numbers = [list(map(self.roles.index, role_by_token(item))) for item in self.behavior.items]
+        width = len(self.own.positions)
+        return self.own.length.new_tensor([(numbers[n] + numbers[n][-1:] * width)[:width] for n in self.own.example])
 
     def where(self, part: PlacedNode) -> Tensor:
-        return self.own.editable(part.node, self.own.at(part.position))
+        return self.own.editable(part.node, self.at(part.position))
 
     def ablating(self, part: PlacedNode, ablation: Ablation | None = None) -> Edit:
         if (key := (part, ablation or self.ablation)) not in self._edits:
@@ -59,8 +81,8 @@ class BehaviorExperiment:
         )
 
     def restoring_on_counterfactuals(self, part: PlacedNode) -> Edit:
-        moved = self._donors.on_counterfactuals
-        where = self.donor.editable(part.node, moved(self.own.at(part.position)) & self.donor.at(None))
+        moved = self.donors.on_counterfactuals
+        where = self.donor.editable(part.node, moved(self.at(part.position)) & self.donor.at(None))
         return Edit(part.node, where, "replace", moved(self.own[part.node]))
 
     def removable_share(self, ablation: Ablation) -> float:

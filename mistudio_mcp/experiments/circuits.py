@@ -12,7 +12,7 @@ from mistudio_mcp.experiments.controls import draw_matched
 from mistudio_mcp.experiments.corpus import Sampler
 from mistudio_mcp.graph.evidence import MIN_NULL_SAMPLES, MIN_PROMPTS
 from mistudio_mcp.graph.nodes import Dictionary, Node
-from mistudio_mcp.schema import Array, Json, Model
+from mistudio_mcp.schema import Array, Json, Model, is_none
 
 CONTROLS = 20
 
@@ -24,8 +24,19 @@ class AblatedSae(Model):
     """Each has one stand-in for every member."""
 
 
+class Wiring(Model):
+    """A circuit that is run in a basis, as a trace's is."""
+
+    members: list[Node]
+    circuit: list[int]
+    """Its elements, strongest first."""
+    controls: list[list[int]]
+
+
 class CircuitDesign(Model):
     ablated: list[AblatedSae]
+    wiring: Wiring | None = Field(default=None, exclude_if=is_none)
+    """In place of `ablated`."""
     top_units: list[Node] = Field(default_factory=list)
     """Read where they fired. Empty when a behaviour is read."""
     behavior: Json | None = None

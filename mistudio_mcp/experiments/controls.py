@@ -11,6 +11,7 @@ from mistudio_mcp.schema import Array
 PARTNER_P = 0.01
 POOL_FACTOR = 3
 MOST_NULLS = 1000
+LEAST_P = 2 / (MOST_NULLS + 2)
 
 
 def non_partners(counts: Array, cofirings: Array, down_count: int, n_tokens: int) -> Array:
@@ -46,11 +47,9 @@ def rank_test(value: float, controls: Array) -> tuple[float, float | None]:
 def sequential_p(value: float, controls: Array, n_first: int) -> float:
     """The rank test on the first controls. A value that beats them all goes on until a control reaches it, after
     Besag and Clifford (1991), and gets the rank test's p at that point: 2 / (n + 1). That is twice their exact value,
-    which leaves room for later controls being matched less well. More controls can only lower it, so the drawing may
-    stop whenever it suits."""
+    since later controls are matched less well, and combinations are seldom as extreme as features.
+    More controls can only lower it, so the drawing may stop whenever it suits."""
     n_beaten = int(np.append(np.abs(controls) >= abs(value), True).argmax())
-    if n_beaten >= MOST_NULLS:
-        return 1 / (n_beaten + 1)
     first = rank_test(value, controls[:n_first])[0]
     return first if n_beaten < n_first else min(first, 2 / (n_beaten + 2))
 

@@ -5,7 +5,7 @@ A prompt draws on those of its own shape, position by position. Where there are 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from mistudio_mcp.behaviors.alignment import align
-from mistudio_mcp.behaviors.schemas import Behavior
+from mistudio_mcp.behaviors.schemas import Ablation, Behavior
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.experiments.activations import Activations
 from mistudio_mcp.schema import Array
@@ -60,6 +60,9 @@ class Donors:
         positions = np.take_along_axis(self._into_counterfactuals[donors], in_prompts, axis=1)
         return self._donor.cells([self._donor.first_rows[donor] for donor in donors], positions)
 
+    def draw(self, ablation: Ablation) -> Callable[[Tensor, bool], Tensor]:
+        return {"mean": self.mean, "resample": self.resample, "counterfactual": self.counterfactual}[ablation]
+
     def mean(self, values: Tensor, from_start: bool) -> Tensor:
         """With `from_start`, prompts of different lengths are lined up at their start."""
         if from_start not in self._mean_cells:
@@ -77,7 +80,9 @@ class Donors:
         return values.flatten(0, 1)[self._cells(list(enumerate(self._drawn)), from_start)[self._own.example]]
 
     def counterfactual(self, values: Tensor, from_start: bool) -> Tensor:
-        return values.flatten(0, 1)[self._cells([(number, number) for number in self._own.example], from_start)]
+        """Row by row, so that the tokens of an answer meet the same answer."""
+        positions = self._into_counterfactuals[self._own.example, : self._width]
+        return values.flatten(0, 1)[self._donor.cells(range(len(positions)), positions)]
 
     @cached_property
     def _in_prompts(self) -> Tensor:

@@ -41,9 +41,12 @@ class EdgeDesign(Model):
 
     def null_kinds(self, n: int) -> dict[str, int]:
         """What the first `n` nulls are."""
-        made = "combinations" if self.combines else "random_directions"
-        counts = {"features": min(n, len(self.null_features)), made: n - len(self.null_features)}
-        return {kind: count for kind, count in counts.items() if count > 0}
+        return null_kinds("features", len(self.null_features), n, self.combines)
+
+
+def null_kinds(name: str, n_known: int, n: int, combines: bool) -> dict[str, int]:
+    made = "combinations" if combines else "random_directions"
+    return {kind: count for kind, count in {name: min(n, n_known), made: n - n_known}.items() if count > 0}
 
 
 class EdgePrompt(Model):

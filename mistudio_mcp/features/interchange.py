@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from mistudio_mcp.errors import Refusal
@@ -56,7 +56,7 @@ class DocumentPart(Model):
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
-P = TypeVar("P", bound=DocumentPart)
+P = TypeVar("P", bound=BaseModel)
 
 
 def parse(part: type[P], data: object, field: str = "", lead: str = _INVALID) -> P:

@@ -1,5 +1,7 @@
 """Reading and labelling one feature."""
 
+from functools import cache
+
 import numpy as np
 
 from mistudio_mcp.assets.dictionaries.registered import directions
@@ -15,7 +17,8 @@ from mistudio_mcp.features.schemas import (
     LabelledFeature,
     UpdateLabel,
 )
-from mistudio_mcp.graph.schemas import NodeRef, reference
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.schemas import NodeRef, NodeView, reference
 from mistudio_mcp.schema import Json, call, leading
 from mistudio_mcp.store.labels import labels_of, neuronpedia_url, set_label
 from mistudio_mcp.store.records import ModelRecord, SaeRecord
@@ -76,3 +79,19 @@ def _labelled(workspace: Workspace, sae: SaeRecord, index: int, capture: Capture
         "top_tokens": capture.top_tokens(feature, SHOWN_TOKENS) if capture else [],
         "neuronpedia_url": neuronpedia_url(sae, index),
     }
+
+
+class Describer:
+    """Nodes as results show them, with or without a capture."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._capture = cache(lambda sae_id: capture_of_sae(workspace, workspace.catalog.get(SaeRecord, sae_id)))
+        self._labels = cache(lambda fingerprint: labels_of(workspace.catalog, fingerprint))
+
+    def describe(self, node: Node, label: str | None, top_tokens: list[str], promotes: list[str] | None) -> NodeView:
+        """A capture's top tokens come before those given."""
+        if node.is_unit and (capture := self._capture(node.sae.id)):
+            top_tokens = capture.top_tokens(node) or top_tokens
+        if node.kind == "feature":
+            label = label or self._labels(node.sae.fingerprint).get(node.index)
+        return NodeView(**reference(node), label=label, top_tokens=top_tokens, promotes=promotes)

@@ -14,6 +14,7 @@ from itertools import combinations
 import numpy as np
 
 from mistudio_mcp.engine.edits import Edit
+from mistudio_mcp.flips import sign_flip_test
 from mistudio_mcp.genetics import interactions
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, ROUNDING, Lab, without
@@ -55,7 +56,7 @@ def measure_epistasis(lab: Lab, members: Sequence[Component]) -> Epistasis:
         indices = np.array([interactions.exact_shapley(coalitions, *pair) for pair in tested])
     indices[np.abs(indices) < ROUNDING * lab.size] = 0
     rng = np.random.default_rng([lab.seed, 6])
-    p_values, n_flips = interactions.sign_flip_test(indices, interactions.flips_for(len(all_pairs)), rng)
+    p_values, n_flips = sign_flip_test(indices, interactions.flips_for(len(all_pairs)), rng)
     pairs = [
         Interaction(
             a=members[pair[0]].name,

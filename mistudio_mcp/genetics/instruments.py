@@ -21,7 +21,7 @@ from mistudio_mcp.genetics.regression import Observations
 from mistudio_mcp.genetics.request import require_upstream
 from mistudio_mcp.genetics.results import Instrument, InstrumentValidity, SideTest
 from mistudio_mcp.genetics.schemas import Options
-from mistudio_mcp.genetics.screen import heads_and_mlps, rank_parts
+from mistudio_mcp.genetics.screen import rank_parts
 from mistudio_mcp.graph.evidence import ALPHA
 from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.intervals import bootstrap_interval, mean_interval
@@ -80,10 +80,11 @@ def measure_instruments(
 def _screened(lab: Lab, members: Sequence[Component]) -> list[Component]:
     parallel, parts = lab.model.has_parallel_blocks, parts_of(members)
     upstream = [
-        p for p in map(PlacedNode, heads_and_mlps(lab)) if all(p.precedes(member, parallel) for member in parts)
+        p for p in map(PlacedNode, lab.model.heads_and_mlps()) if all(p.precedes(member, parallel) for member in parts)
     ]
     ranked = rank_parts(lab.on(lab.halves[0]), upstream, [], CHOSEN) if upstream else []
-    return [Component.of([part]) for part, estimate in ranked if abs(estimate) > NEGLIGIBLE * abs(ranked[0][1])]
+    sizes = {part: abs(sum(by_role.values())) for part, by_role in ranked}
+    return [Component.of([part]) for part, size in sizes.items() if size > NEGLIGIBLE * max(sizes.values())]
 
 
 def _add_bypass(
@@ -126,9 +127,10 @@ def _randomized(lab: Lab, exposure: Exposure, instruments: Sequence[Component], 
     for draw in range(DOSES):
         edits = []
         for number, instrument in enumerate(instruments):
-            for full in map(lab.ablating, instrument.parts):
+            for part in instrument.parts:
+                full = lab.ablating(part)
                 amounts = full.doses * lab.by_row(doses[:, draw, number])
-                edits.append(Edit(full.target, amounts, "add", full.values - lab.own[full.target]))
+                edits.append(Edit(full.target, amounts, "add", full.values - lab.own[part.node]))
         outcome, values = lab.own.scorer.observe(exposure.nodes, edits)
         lab.outcomes[f"doses {draw} of {' '.join(instrument.name for instrument in instruments)}"] = outcome
         exposures.append(exposure.of(values))

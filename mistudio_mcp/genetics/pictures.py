@@ -1,4 +1,4 @@
-"""The epistasis matrix and the two curves as PNGs."""
+"""The screen by role, the epistasis matrix and the two curves as PNGs."""
 
 import io
 from collections.abc import Sequence
@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from mistudio_mcp.circuits.pictures.png import DRAWING, MUTED
-from mistudio_mcp.genetics.results import AllelicSeries, Dip, Epistasis, Finding, Interval, KnockoutOrder
+from mistudio_mcp.drawing import BLUE, DRAWING, MUTED, RED
+from mistudio_mcp.genetics.results import AllelicSeries, Dip, Epistasis, Finding, Interval, KnockoutOrder, Screened
 
-BLUE, RED = "#0b4f8a", "#cc3d2e"
 LABELLED_CELLS = 12
 LABEL_CHARACTERS = 30
 
@@ -30,6 +29,21 @@ def draw(finding: Finding, metric: str) -> bytes | None:
         figure.suptitle(f"{title[type(finding)]} ({finding.code}): {finding.status.replace('_', ' ')}", weight="bold")
         figure.savefig(encoded := io.BytesIO(), format="png", dpi=100)
         return encoded.getvalue()
+
+
+def draw_roles(components: Sequence[Screened], metric: str) -> bytes:
+    roles, table = list(components[0].by_role or {}), np.array([list((c.by_role or {}).values()) for c in components])
+    limit = max(1e-6, np.abs(table).max())
+    with DRAWING:
+        figure = Figure(figsize=(4 + 0.6 * len(roles), 2 + 0.2 * len(table)), layout="constrained")
+        axes = figure.add_subplot()
+        image = axes.imshow(table, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+        figure.colorbar(image, label=f"Estimated drop of {metric}")
+        axes.set_xticks(range(len(roles)), roles, rotation=45, ha="right")
+        axes.set_yticks(range(len(table)), _labels([component.component for component in components]), size=8)
+        axes.set_title("Where each component acts", weight="bold")
+        figure.savefig(encoded := io.BytesIO(), format="png", dpi=100)
+    return encoded.getvalue()
 
 
 def _labels(names: Sequence[str]) -> list[str]:

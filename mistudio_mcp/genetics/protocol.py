@@ -17,11 +17,9 @@ from mistudio_mcp.genetics.rescue import measure_rescue
 from mistudio_mcp.genetics.results import Finding
 from mistudio_mcp.genetics.schemas import CODES, Criterion, Options
 from mistudio_mcp.genetics.verdict import TITLES, language_of
-from mistudio_mcp.schema import Progress
+from mistudio_mcp.schema import Phase
 
 EPISTASIS_WEIGHT = 8
-
-Phase = Callable[[float, float, str], Progress]
 
 
 def run_criteria(

@@ -11,7 +11,8 @@ from scipy import stats
 from statsmodels.regression.linear_model import OLS
 from statsmodels.sandbox.regression.gmm import IV2SLS
 
-from mistudio_mcp.genetics.interactions import LEAST_FLIPS, sign_flip_test
+from mistudio_mcp.flips import sign_flip_test
+from mistudio_mcp.genetics.interactions import LEAST_FLIPS
 from mistudio_mcp.intervals import Interval
 from mistudio_mcp.schema import Array
 

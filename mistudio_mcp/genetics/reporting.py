@@ -36,11 +36,12 @@ def report(
     body: Json,
     findings: Mapping[Criterion, Finding],
     named: Iterable[PlacedNode],
+    drawn: Iterable[tuple[str, bytes]] = (),
 ) -> Json:
     """Keeps the manifest, and returns `body` with the fields of `Measured`."""
     manifest_id, pictures = new_id("manifest"), []
-    for name, finding in findings.items():
-        if png := draw(finding, lab.behavior.metric):
+    for name, png in [*((name, draw(own, lab.behavior.metric)) for name, own in findings.items()), *drawn]:
+        if png:
             (job.staging(manifest_id) / f"{name}.png").write_bytes(png)
             pictures.append(str(job.workspace.folder_of(ManifestRecord.kind, manifest_id) / f"{name}.png"))
     behavior: Json = {"id": study.behavior.id, "name": study.behavior.name[:100], "metric": lab.behavior.metric}

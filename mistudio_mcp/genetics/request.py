@@ -7,10 +7,12 @@ from functools import partial
 
 from mistudio_mcp.assets.nodes import labels_now, require_in_model, resolve_node, sae_of_model
 from mistudio_mcp.behaviors.drafting import require_donors
+from mistudio_mcp.behaviors.schemas import ALIGNED_ROLES
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.schemas import CODES, Components, Criterion, Measure, Options, Screen, ScreenedKind
+from mistudio_mcp.graph.nodes import EMBED, OUTPUT
 from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json
@@ -134,8 +136,12 @@ def _require_affordable(k: int, pairwise: bool, behavior: BehaviorRecord, model:
 def _members(circuit: Circuit, model: ModelRecord) -> list[Component]:
     if (own := circuit.require_model()).id != model.id:
         raise Refusal(f"Circuit {circuit.record.id} is of model {own.id}, and the behaviour of {model.id}.")
-    if not (nodes := [member.node for member in circuit.members if member.node.kind != "output"]):
-        raise Refusal(f"Circuit {circuit.record.id} has no member but the output. Add some with update_circuit.")
+    # Where edges start at the embeddings, those are the circuit's input, and their knockout would remove everything.
+    ends = {OUTPUT, *(link.edge.up for link in circuit.links if link.edge.up == EMBED)}
+    if not (nodes := [member.node for member in circuit.members if member.node not in ends]):
+        raise Refusal(
+            f"Circuit {circuit.record.id} has no member but its input and output. Add some with update_circuit."
+        )
     return [Component.of([PlacedNode(node)]) for node in nodes]
 
 
@@ -158,6 +164,8 @@ def _part(workspace: Workspace, behavior: BehaviorRecord, model: ModelRecord, na
     if part.node.kind == "output":
         raise Refusal("The output is what is measured, so it cannot be a component. Leave it out.")
     require_in_model(workspace.catalog, part.node, model)
-    if part.position is not None and not -behavior.shortest_prompt <= part.position < behavior.shortest_prompt:
+    if isinstance(part.position, str) and part.position not in (roles := [*behavior.spans, *ALIGNED_ROLES]):
+        raise Refusal(f"{name} names no role of behaviour {behavior.id}. Its roles are {', '.join(roles)}.")
+    if isinstance(part.position, int) and not -behavior.shortest_prompt <= part.position < behavior.shortest_prompt:
         raise Refusal(f"{name} lies outside the shortest prompt, which has {behavior.shortest_prompt} tokens.")
     return part

@@ -17,7 +17,6 @@ from mistudio_mcp.engine.scoring import Outcome
 from mistudio_mcp.genetics.components import Component, parts_of
 from mistudio_mcp.genetics.lab import MAJOR, Lab, without
 from mistudio_mcp.genetics.results import Norms, Rescue, Rescued
-from mistudio_mcp.genetics.screen import heads_and_mlps
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.intervals import mean_interval, ratio_interval
@@ -136,7 +135,7 @@ def _stand_ins(lab: Lab, parts: Sequence[PlacedNode], members: Sequence[PlacedNo
             )
         else:
             order = rng.permutation(max(b.n_heads for b in lab.model.anatomy)).tolist() if node.kind == "head" else [0]
-            alike = (option for option in heads_and_mlps(lab) if option.kind == node.kind)
+            alike = (option for option in lab.model.heads_and_mlps() if option.kind == node.kind)
             options = sorted(alike, key=lambda n: (abs(n.layer - node.layer), -n.layer, order.index(n.index)))
         if option := next((option for option in options if option not in taken), None):
             taken.add(option)

@@ -46,6 +46,8 @@ class Screened(Model):
     """The drop of the metric when it is ablated. Negative: it works against the behaviour."""
     interval: Interval | None
     """95%, over examples; null for one example."""
+    by_role: dict[str, Number] | None = Field(default=None, exclude_if=is_none)
+    """With `by_position`: the parts of the estimate. Knock one out as component@role."""
     note: str | None = Field(default=None, exclude_if=is_none)
     """Set if the effect lies within the noise of half precision."""
 

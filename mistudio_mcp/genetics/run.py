@@ -15,6 +15,7 @@ from mistudio_mcp.genetics import results
 from mistudio_mcp.genetics.components import parts_of
 from mistudio_mcp.genetics.lab import NEGLIGIBLE, Lab
 from mistudio_mcp.genetics.payload import StudyRecord
+from mistudio_mcp.genetics.pictures import draw_roles
 from mistudio_mcp.genetics.protocol import run_criteria
 from mistudio_mcp.genetics.reporting import report, sets_tried
 from mistudio_mcp.genetics.request import (
@@ -47,7 +48,7 @@ def _lab_for(job: Job, study: Study, arguments: OnBehavior) -> Lab:
 def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
     study = resolve_screen(job.workspace, arguments)
     lab = _lab_for(job, study, arguments)
-    found = screen(lab, screened_kinds(arguments), arguments.top)
+    found = screen(lab, screened_kinds(arguments), arguments.top, arguments.by_position)
     named = [PlacedNode(resolve_node(job.catalog, candidate.component)) for candidate in found.components]
     notable = [c.component for c in found.components if max(c.effect, c.estimate) >= NEGLIGIBLE * lab.size][
         :EXACT_SHAPLEY
@@ -62,7 +63,8 @@ def screen_components(job: Job, arguments: Screen) -> results.ScreenResult:
         advice = f"These effects say little: {obstacle}{OR_ZERO}."
     elif not notable:
         advice = "No single component costs 5% of the behaviour. Try groups of them, or other kinds."
-    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, named)
+    pictures = [("roles", draw_roles(found.components, lab.behavior.metric))] if arguments.by_position and named else []
+    fields = report(job, study, lab, "screen", arguments, found.model_dump(mode="json"), {}, named, pictures)
     return results.ScreenResult(**fields, next=advice)
 
 
@@ -113,7 +115,7 @@ def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     arguments = (Options if design.statuses else Screen).model_validate(payload.config)
     lab = _lab(job, runner_for(job, payload.provenance), behavior, arguments)
     if isinstance(arguments, Screen):
-        screen(lab, screened_kinds(arguments), arguments.top)
+        screen(lab, screened_kinds(arguments), arguments.top, arguments.by_position)
     else:
         findings = run_criteria(lab, payload.members, payload.instruments, arguments, list(design.statuses), job.phase)
         same = {name: finding.status for name, finding in findings.items()} == design.statuses

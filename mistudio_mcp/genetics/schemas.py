@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from mistudio_mcp.behaviors.schemas import Ablation
 from mistudio_mcp.schema import Arguments, Id, Name, Seed
 
-ScreenedKind = Literal["head", "mlp", "feature"]
+ScreenedKind = Literal["head", "mlp", "neuron", "feature"]
 Criterion = Literal[
     "epistasis", "rescue", "knockout_order", "instrument_validity", "confounding_sensitivity", "allelic_series"
 ]
@@ -38,11 +38,13 @@ class Screen(OnBehavior):
     """Default for features: all of the model's SAEs."""
     top: int = Field(default=30, ge=1, le=100)
     """How many to knock out and return."""
+    by_position: bool = False
+    """Also split each estimate by role, with a heat map."""
 
 
 class Measure(OnBehavior):
     components: Components | None = None
-    """Such as head:9.6 or mlp:3@-1. An inner list is a group."""
+    """Such as head:9.6, mlp:3@-1 or mlp:0@S2. An inner list is a group."""
     circuit_id: Id | None = None
     """In place of `components`."""
 

@@ -11,48 +11,44 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from mistudio_mcp.engine.edits import Edit, Target
 from mistudio_mcp.engine.runner import Values
+from mistudio_mcp.experiments.node_basis import neuron_sites
 from mistudio_mcp.genetics.lab import Lab, without
 from mistudio_mcp.genetics.results import Screened, Screening
 from mistudio_mcp.genetics.schemas import ScreenedKind
 from mistudio_mcp.graph.evidence import UNRESOLVED
-from mistudio_mcp.graph.nodes import Dictionary, Node
+from mistudio_mcp.graph.nodes import Dictionary, unit_of
 from mistudio_mcp.graph.placed import PlacedNode
-from mistudio_mcp.graph.sites import EMBEDDINGS
+from mistudio_mcp.graph.sites import EMBEDDINGS, Site
 from mistudio_mcp.intervals import interval_if_several
 
 STEPS = 5
 RANKED_TOKENS = 2048
 
 
-def heads_and_mlps(lab: Lab) -> list[Node]:
-    blocks = list(enumerate(lab.model.anatomy))
-    return [
-        *(Node("head", layer, (n,)) for layer, block in blocks if block.has("z") for n in range(block.n_heads)),
-        *(Node("mlp", layer) for layer, block in blocks if block.has("mlp_out")),
-    ]
-
-
-def screen(lab: Lab, kinds: Sequence[ScreenedKind], top: int) -> Screening:
+def screen(lab: Lab, kinds: Sequence[ScreenedKind], top: int, by_position: bool) -> Screening:
     """With all features of the lab's SAEs."""
-    parts = [PlacedNode(node) for node in heads_and_mlps(lab) if node.kind in kinds]
-    ranked = rank_parts(lab, parts, list(lab.runner.saes), top)
+    parts = [PlacedNode(node) for node in lab.model.heads_and_mlps() if node.kind in kinds]
+    layers: list[Dictionary | Site] = [*lab.runner.saes, *(neuron_sites(lab.model) if "neuron" in kinds else [])]
+    ranked = rank_parts(lab, parts, layers, top)
     effects = lab.effects([without([part]) for part, _ in ranked])
     floor = lab.baseline.noise_floor
     return Screening(
         components=[
             Screened(
                 component=part.name,
-                estimate=estimate,
+                estimate=sum(by_role.values()),
+                by_role={role: by_role.get(role, 0) for role in lab.roles} if by_position else None,
                 effect=effect.mean(),
                 interval=interval_if_several(effect),
                 note=UNRESOLVED if floor and abs(effect.mean()) <= floor else None,
             )
-            for (part, estimate), effect in zip(ranked, effects, strict=True)
+            for (part, by_role), effect in zip(ranked, effects, strict=True)
         ],
-        n_screened=len(parts) + sum(sae.n_features for sae in lab.runner.saes.values()),
+        n_screened=len(parts) + sum(map(lab.runner.coordinates.width, layers)),
         n_examples_ranked=len(_ranked_examples(lab)),
     )
 
@@ -63,11 +59,11 @@ def _ranked_examples(lab: Lab) -> list[int]:
 
 
 def rank_parts(
-    lab: Lab, parts: Sequence[PlacedNode], saes: Sequence[Dictionary], top: int
-) -> list[tuple[PlacedNode, float]]:
-    """The `top` estimates by magnitude, among these parts and all features of these SAEs."""
+    lab: Lab, parts: Sequence[PlacedNode], layers: Sequence[Dictionary | Site], top: int
+) -> list[tuple[PlacedNode, dict[str, float]]]:
+    """The `top` estimates by magnitude, split by role, among these parts and all units of these layers."""
     lab = lab.on(_ranked_examples(lab))  # Its own, so that every site's values are freed on return.
-    targets: list[Target] = [*(part.node for part in parts), *saes]
+    targets: list[Target] = [*(part.node for part in parts), *layers]
     lab.record([EMBEDDINGS, *targets])
     start, gradients = lab.ablated_values(EMBEDDINGS, "resample"), Values()
     for step in range(STEPS):
@@ -76,11 +72,14 @@ def rank_parts(
         lab.progress(step / STEPS)
 
     def estimates(target: Target, where: Tensor) -> Tensor:
-        return ((lab.own[target] - lab.ablated_values(target)) * gradients.pop(target))[where].sum(0) / (STEPS * lab.n)
+        """[width, roles]"""
+        products = ((lab.own[target] - lab.ablated_values(target)) * gradients.pop(target))[where]
+        return products.T @ one_hot(lab.role_numbers[where], len(lab.roles)).float() / (STEPS * lab.n)
 
-    ranked = [(part, float(estimates(part.node, lab.where(part)).sum())) for part in parts]
-    for sae in saes:
-        values = estimates(sae, lab.own.ordinary(sae.site))
-        best = values.abs().argsort(descending=True, stable=True)[:top]
-        ranked += [(PlacedNode(sae.feature(n)), float(values[n])) for n in best.tolist() if values[n]]
-    return sorted(ranked, key=lambda item: -abs(item[1]))[:top]
+    ranked = [(part, estimates(part.node, lab.where(part)).sum(0)) for part in parts]
+    for layer in layers:
+        values = estimates(layer, lab.own.ordinary(layer.site) if isinstance(layer, Dictionary) else lab.own.at(None))
+        best = values.sum(1).abs().argsort(descending=True, stable=True)[:top]
+        ranked += [(PlacedNode(unit_of(layer, n)), values[n]) for n in best.tolist() if values[n].sum()]
+    ranked.sort(key=lambda item: -abs(float(item[1].sum())))
+    return [(part, dict(zip(lab.roles, by_role.tolist(), strict=True))) for part, by_role in ranked[:top]]

@@ -29,6 +29,14 @@ class Edge:
     """Across positions: the mediating ones, where known."""
 
     @property
+    def ends(self) -> tuple[Node, Node]:
+        return self.up, self.down
+
+    @property
+    def name(self) -> str:
+        return f"{self.up.name} -> {self.down.name}{f' {self.port}' * bool(self.port)}"
+
+    @property
     def joins_units(self) -> bool:
         return self.up.is_unit and self.down.is_unit
 
@@ -38,11 +46,13 @@ def edge_claim(model_fingerprint: str, edge: Edge) -> str:
     return digest(model_fingerprint, *ends, edge.positions, *filter(None, [edge.port]))
 
 
-def circuit_claim(model_fingerprint: str, members: Iterable[Node]) -> str:
-    """Circuits of the same members share their evidence, however the features are clustered."""
+def circuit_claim(model_fingerprint: str, members: Iterable[Node], edges: Iterable[Edge] = ()) -> str:
+    """Circuits of the same members share their evidence, however the features are clustered. Between heads and MLPs it
+    is the edges that are ablated, so those must be the same too."""
     nodes = list(members)
     features = [(sae.fingerprint, indices) for sae, indices in features_by_dictionary(nodes).items()]
-    return digest(model_fingerprint, features, *sorted(_portable(node) for node in nodes if not node.is_unit))
+    wiring = sorted(edge.name for edge in edges if edge.up.is_component and edge.down.is_component)
+    return digest(model_fingerprint, features, *sorted(_portable(node) for node in nodes if not node.is_unit), *wiring)
 
 
 def _portable(node: Node) -> tuple[str, tuple[int, ...]]:

@@ -12,6 +12,7 @@ MIN_NULL_SAMPLES = 19  # The fewest with which a rank test can reach ALPHA.
 MIN_PROMPTS = 5
 DEFAULT_SIGN_FRACTION = 0.8
 DEFAULT_MIN_EFFECT = 0.05
+MIN_EFFECT_ON_BEHAVIOR = 0.01
 LEAST_RATIO = 0.5
 """The necessity and the sufficiency that rung 3 needs."""
 ROUNDING_FLOOR = 1e-4
@@ -37,6 +38,10 @@ MIXED_DISCLOSURE = (
     "Edges join features on one token (lag 0), or across one strong attention link. Those spread over many weak links, "
     "relayed by a third token, or that change where a head looks cannot appear here."
 )
+PATH_DISCLOSURE = (
+    "Each edge is tested alone in the whole model, against these counterfactuals. Edges that back each other up fail "
+    "one at a time, and what a prompt shares with its counterfactual cannot appear here."
+)
 
 _CAUSAL_WORD = re.compile(r"\b(?:caus(?:e[sd]?|ing|al\w*|ation|ative)|drives)\b", re.IGNORECASE)
 
@@ -55,10 +60,6 @@ class Rung(IntEnum):
             "causally validated (edge)",
             "faithfulness-tested (circuit)",
         )[self]
-
-
-def at_least_as_strict_as_defaults(sign_fraction: float, min_effect: float, fdr_q: float) -> bool:
-    return sign_fraction >= DEFAULT_SIGN_FRACTION and min_effect >= DEFAULT_MIN_EFFECT and fdr_q <= ALPHA
 
 
 def disclosure(positions: Iterable[str]) -> str:

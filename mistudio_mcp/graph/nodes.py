@@ -32,6 +32,9 @@ _FIELDS = {"layer": "[0-9]{1,9}", "index": "[0-9]{1,9}", "sae": "[a-zA-Z0-9_-]+"
 _PAST_ALL_BLOCKS = 2**31
 
 
+COMPONENTS = ("embed", "head", "mlp", "output")
+
+
 @dataclass(frozen=True)
 class Dictionary:
     """An SAE. Two with the same weights are equal, under whichever ids they are registered."""
@@ -42,6 +45,10 @@ class Dictionary:
 
     def feature(self, index: int) -> "Node":
         return Node("feature", self.site.layer, (index,), self)
+
+    @property
+    def error(self) -> "Node":
+        return Node("error", self.site.layer, (), self)
 
     def cluster(self, cluster_id: str, features: Iterable[int]) -> "Node":
         return Node("cluster", self.site.layer, tuple(sorted(features)), self, cluster_id)
@@ -71,6 +78,11 @@ class Node:
         return self.kind in ("feature", "cluster")
 
     @property
+    def is_component(self) -> bool:
+        """Whether it reads and writes the stream itself, and is no part of a dictionary or an MLP."""
+        return self.kind in COMPONENTS
+
+    @property
     def sae(self) -> Dictionary:
         assert self.dictionary, f"{self.name} has no dictionary"
         return self.dictionary
@@ -83,6 +95,9 @@ class Node:
     def precedes(self, other: "Node", parallel_blocks: bool = False) -> bool:
         reads = other.site if other.dictionary else Site(other.layer, _FORMS[other.kind].reads)
         return self.site.feeds(reads, parallel_blocks)
+
+
+EMBED, OUTPUT = Node("embed"), Node("output", _PAST_ALL_BLOCKS)
 
 
 def parse_node(name: str, dictionary: Callable[[str], Dictionary], cluster: Callable[[str], Node]) -> Node:
@@ -102,6 +117,11 @@ def parse_node(name: str, dictionary: Callable[[str], Dictionary], cluster: Call
         f'{name[:100]!r} is not a component. Write "head:9.6", "mlp:3", "neuron:3.1207", "feature:<sae_id>:1234", '
         '"cluster:<id>", "error:<sae_id>", "embed" or "output".'
     )
+
+
+def unit_of(layer: Dictionary | Site, index: int) -> Node:
+    """A feature of an SAE, or a neuron of an MLP."""
+    return layer.feature(index) if isinstance(layer, Dictionary) else Node("neuron", layer.layer, (index,))
 
 
 def only_dictionary(found: list[Dictionary], layer: int) -> Dictionary:
@@ -125,3 +145,12 @@ def features_by_dictionary(nodes: Iterable[Node]) -> dict[Dictionary, list[int]]
 def in_order(dictionaries: Iterable[Dictionary]) -> list[Dictionary]:
     """By site, and on one site by their weights, which unlike their ids are the same in every home."""
     return sorted(set(dictionaries), key=lambda sae: (sae.site.order, sae.fingerprint))
+
+
+def why_not_runnable(members: Iterable[Node]) -> str | None:
+    """Why the model cannot be run as a circuit of these nodes."""
+    nodes = [node for node in members if node.kind != "output"]
+    if len({node.is_component for node in nodes}) > 1:
+        return "it mixes heads or MLPs, whose edges are ablated, with neurons or features, which are ablated whole"
+    saes = in_order(node.sae for node in nodes if node.dictionary)
+    return "it has two SAEs on one layer" if len({sae.site for sae in saes}) < len(saes) else None

@@ -1,4 +1,4 @@
-"""A node at one position of a prompt, written with `@`."""
+"""A node at one position or role of a prompt, written with `@`."""
 
 import re
 from collections.abc import Callable
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from mistudio_mcp.graph.nodes import Node
 
+ROLE = r"[A-Za-z][A-Za-z0-9_-]{0,23}"
+
 
 @dataclass(frozen=True)
 class PlacedNode:
     node: Node
-    position: int | None = None
-    """From the prompt's start, BOS included, or from its end if negative. None for all."""
+    position: int | str | None = None
+    """From the prompt's start, BOS included, or from its end if negative; or a role. None for all."""
 
     @classmethod
     def parse(cls, name: str, resolve: Callable[[str], Node]) -> "PlacedNode":
-        match = re.fullmatch(r"(.*)@(-?[0-9]{1,9})", name.strip())
-        return cls(resolve(match[1]), int(match[2])) if match else cls(resolve(name))
+        match = re.fullmatch(rf"(.*)@(?:(-?[0-9]{{1,9}})|({ROLE}))", name.strip())
+        return cls(resolve(match[1]), match[3] or int(match[2])) if match else cls(resolve(name))
 
     @property
     def name(self) -> str:
@@ -24,19 +26,24 @@ class PlacedNode:
 
     @property
     def from_start(self) -> bool:
-        return self.position is not None and self.position >= 0
+        return isinstance(self.position, int) and self.position >= 0
+
+    @property
+    def _index(self) -> int | None:
+        """None where it differs from prompt to prompt."""
+        return -1 if self.position == "last" else None if isinstance(self.position, str) else self.position
 
     def precedes(self, other: "PlacedNode", parallel_blocks: bool = False) -> bool:
-        if (
-            self.position is not None
-            and other.position is not None
-            and ((not self.from_start, self.position) > (not other.from_start, other.position))
-        ):
+        own, later = self._index, other._index
+        if own is not None and later is not None and (own < 0, own) > (later < 0, later):
             return False
         return self.node.precedes(other.node, parallel_blocks)
 
     def overlaps(self, other: "PlacedNode", shortest_prompt: int) -> bool:
+        """Two roles count as apart."""
         if self.node != other.node or self.position is None or other.position is None:
             return self.node == other.node
-        gap = abs(self.position - other.position)
+        if self._index is None or other._index is None:
+            return self.position == other.position
+        gap = abs(self._index - other._index)
         return gap == 0 if self.from_start == other.from_start else gap >= shortest_prompt

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Port
 from mistudio_mcp.graph.nodes import Node
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, is_none
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, is_none
 
 
 class NodeRef(Arguments):
@@ -46,16 +46,18 @@ class NodeRef(Arguments):
 class NodeView(Model):
     node: str
     """Its name."""
-    layer: int
-    """The block whose output the SAE reads."""
+    layer: int | None = Field(default=None, exclude_if=is_none)
+    """Its block. Absent for embed and output."""
     feature_idx: int | None = Field(default=None, exclude_if=is_none)
-    """Absent for a cluster."""
+    """Of a feature."""
     cluster_profile_id: str | None = Field(default=None, exclude_if=is_none)
-    """Absent for a feature."""
+    """Of a cluster."""
     label: str | None = Field(default=None, exclude_if=is_none)
     """The feature's label or the cluster's name, if there is one."""
     top_tokens: list[str]
-    """The tokens that hold most of its activation."""
+    """The tokens that hold most of its activation, in a capture or else on a traced behaviour."""
+    promotes: list[str] | None = Field(default=None, exclude_if=is_none)
+    """In a trace: the tokens whose logits it raises most, if no later block changes it."""
 
 
 class TallyView(Model):
@@ -65,6 +67,17 @@ class TallyView(Model):
     """Distinct tests that count. The rung holds while more than half have passed."""
     undecided: int
     """Others, which passed alone and missed the correction."""
+
+
+class CurvePoint(Model):
+    size: int
+    """The most edges, or for neurons and features nodes."""
+    faithfulness: Number
+    """(m_circuit - m_empty) / (m_full - m_empty), of the mean metric. It is not clipped."""
+    interval: tuple[Number, Number] | None
+    """95%, over examples; null for one example."""
+    error: Number
+    """The root mean square of m_circuit - m_full, over the same. Errors that cancel in the mean show here."""
 
 
 def reference(node: Node) -> Json:

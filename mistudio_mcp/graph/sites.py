@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Point = Literal["resid_pre", "q_input", "k_input", "v_input", "pattern", "z", "mlp_in", "post", "mlp_out", "resid_post"]
+Point = Literal[
+    "resid_pre", "attn_in", "q_input", "k_input", "v_input", "pattern", "z", "mlp_in", "post", "mlp_out", "resid_post"
+]
 """As transformer-lens names them, in the order of a block. `z` is the heads' values side by side, and `post` the MLP's
-neurons. These and `mlp_out` are taken as they reach the stream, so after any norm that follows them."""
+neurons. These and `mlp_out` are taken as they reach the stream, so after any norm that follows them. `attn_in` is all
+inputs of a head at once."""
 
 
 @dataclass(frozen=True)

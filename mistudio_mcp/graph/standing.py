@@ -99,6 +99,14 @@ class Standing:
     def at(self, rung: Rung) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.rung == rung]
 
+    def about(self, subject: Subject) -> "Standing":
+        """The tests on that subject and, for a rung on which none of those votes, the tests on a corpus."""
+        group = next(own for own in alike([subject, *(a.subject for a in self.attempts)]) if subject in own)
+        decided = {a.rung for a in self.attempts if a.subject in group and a.vote in ("pass", "fail")}
+        return Standing(
+            [a for a in self.attempts if a.subject in group or (a.subject == CORPUS and a.rung not in decided)]
+        )
+
     def tallies(self, rung: Rung) -> list[Tally]:
         """One for each subject. Where a test was repeated, its first verdict stands."""
         voting, tallies = [attempt for attempt in self.at(rung) if attempt.vote], []
@@ -119,9 +127,7 @@ class Standing:
         return next(own, Tally())
 
     def is_validated_for(self, subject: Subject) -> bool:
-        """On that subject if the edge was tested on it, and else on a corpus."""
-        own = self.tally_on(Rung.VALIDATED, subject)
-        return (own if own.voters else self.tally_on(Rung.VALIDATED, CORPUS)).holds
+        return self.about(subject).rung == Rung.VALIDATED
 
     def earned_by(self, rung: Rung) -> Attempt | None:
         return tally.deciding if (tally := self.tally(rung)).holds else None

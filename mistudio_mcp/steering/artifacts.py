@@ -1,4 +1,4 @@
-"""What steers: a circuit, a cluster or some features, reduced to the signed strengths of features."""
+"""What steers: a circuit, a cluster or some features, reduced to the signed strengths of features and neurons."""
 
 from dataclasses import dataclass
 
@@ -35,15 +35,21 @@ class Recipe:
 
     @property
     def identity(self) -> object:
-        return sorted((node.sae.fingerprint, node.index, strength) for node, strength in self.strengths.items())
+        return sorted(
+            (n.sae.fingerprint if n.dictionary else n.name, n.index, strength) for n, strength in self.strengths.items()
+        )
 
 
 def of_circuit(circuit: Circuit) -> Recipe:
     model = circuit.require_model()
-    if not circuit.features:
+    neurons = [member for member in circuit.members if member.node.kind == "neuron"]
+    if not circuit.features and not neurons:
         raise Refusal(
-            f"Steering adds features, and circuit {circuit.record.id} has none. Add some with update_circuit."
+            f"Steering adds features and neurons, and circuit {circuit.record.id} has none. Add some with "
+            'update_circuit, or call trace_behavior with basis="neurons" or "features".'
         )
+    if bare := next((member.title for member in neurons if member.strength is None), None):
+        raise Refusal(f"{bare} has no `strength` to steer with. Give that member one with update_circuit.")
     return Recipe(model, [circuit.saes[sae] for sae in circuit.features], circuit.structure.strengths(), circuit)
 
 

@@ -23,7 +23,9 @@ class SteeredModel:
     def __init__(self, job: Job, provenance: Origin, strengths: Mapping[Node, float]) -> None:
         self._runner = runner_for(job, provenance)
         self._model = self._runner.model
-        self._prefix = self._model.prefix(find_assets(job.catalog, provenance)[1][0].prepend_bos)
+        self._prefix = self._model.prefix(
+            next((sae.prepend_bos for sae in find_assets(job.catalog, provenance)[1]), True)
+        )
         self._steerer = Steerer(self._runner, strengths, self._model.prefix(True))
 
     def _tokens(self, prompt: str) -> list[int]:

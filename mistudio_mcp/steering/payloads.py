@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
-from mistudio_mcp.graph.nodes import Dictionary, Node
+from mistudio_mcp.graph.nodes import Dictionary, Node, parse_node
 from mistudio_mcp.graph.schemas import reference
 from mistudio_mcp.schema import Json, Model
 from mistudio_mcp.steering.schemas import Probe, Transcript
@@ -14,7 +14,7 @@ from mistudio_mcp.store.manifests import Payload
 class Strength(Model):
     node: str
     layer: int
-    feature_idx: int
+    feature_idx: int | None = None
     strength: float
     """Signed."""
 
@@ -24,10 +24,10 @@ def strength_rows(strengths: Mapping[Node, float]) -> list[Strength]:
 
 
 def strengths_of(payload: "Transcripts | DialSearch") -> dict[Node, float]:
-    features = (
-        (sae.dictionary.feature(row.feature_idx), row) for row in payload.strengths for sae in payload.provenance.saes
-    )
-    return {feature: row.strength for feature, row in features if feature.name == row.node}
+    saes = {sae.id: sae.dictionary for sae in payload.provenance.saes}
+    return {
+        parse_node(row.node, saes.__getitem__, dict[str, Node]().__getitem__): row.strength for row in payload.strengths
+    }
 
 
 class Steered(Payload):

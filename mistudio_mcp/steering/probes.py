@@ -35,6 +35,7 @@ def theme_of(circuit: Circuit) -> list[str]:
     """The words of its members' labels and top tokens."""
     texts = [member.cluster_name or "" for member in circuit.members]
     for member in circuit.members:
+        texts += [*(member.top_tokens or []), *(member.promotes or [])]
         texts += [text for f in member.features for text in (f.label or "", *top_tokens(circuit, member, f))]
     return sorted(_words(" ".join(texts)))
 

@@ -118,12 +118,16 @@ class StoredManifest:
             return rows[span] if isinstance(rows := self._sections[name], list) else rows
         if not (wanted := range(self._tables[name]["rows"])[span]):
             return []
-        with pq.ParquetFile(_sealed(self.path.with_name(f"{name}.parquet"), self._tables[name]["sha256"])) as file:
+        with pq.ParquetFile(self.file(f"{name}.parquet", self._tables[name]["sha256"])) as file:
             size = file.metadata.row_group(0).num_rows
             table = file.read_row_groups(range(wanted[0] // size, wanted[-1] // size + 1))
         encoded = [column.name for column in table.schema if isinstance(column.type, pa.JsonType)]
         rows = table.slice(wanted[0] % size, len(wanted)).to_pylist()
         return [row | {key: json.loads(row[key]) for key in encoded} for row in rows]
+
+    def file(self, name: str, sha256: str) -> Path:
+        """One that lies beside it, and whose hash it holds."""
+        return _sealed(self.path.with_name(name), sha256)
 
     def sections(self) -> Json:
         return {name: self.section(name) for name in self._sections}

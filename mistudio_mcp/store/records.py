@@ -129,6 +129,8 @@ class BehaviorRecord(Record):
     counterfactual: float | None
     accuracy: float
     shown: bool
+    spans: list[str] = Field(default_factory=list)
+    """The roles that its examples name."""
     methods_revision: int = 1
 
     def needs(self) -> list[str]:
@@ -228,6 +230,24 @@ class DiscoveryRecord(Record):
 
     def needs(self) -> list[str]:
         return [self.capture_run_id, *(cluster for ids in self.clusters.values() for cluster in ids)]
+
+
+class TraceRecord(Record):
+    """Its edges are in its manifest."""
+
+    kind = "trace"
+    lookup = "get_discovery_results()"
+
+    behavior_id: str
+    model_id: str
+    sae_ids: list[str]
+    manifest_id: str
+    n_candidates: int
+    validation: Json | None = None
+    """The counts of the latest one."""
+
+    def needs(self) -> list[str]:
+        return [self.behavior_id, self.model_id, *self.sae_ids]
 
 
 class CircuitRecord(Record):

@@ -14,7 +14,7 @@ from typing import Protocol
 import numpy as np
 from scipy.stats import false_discovery_control
 
-from mistudio_mcp.experiments.controls import MOST_NULLS, controls_to_reach
+from mistudio_mcp.experiments.controls import LEAST_P, controls_to_reach
 from mistudio_mcp.schema import Array
 
 GROWTH = 3
@@ -39,7 +39,7 @@ def q_values(p_values: Sequence[float]) -> Array:
 def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Callable[[int, int], None]) -> None:
     """`extend` gives the hypothesis of some number so many nulls in all."""
     while True:
-        best = [1 / (MOST_NULLS + 1) if test.is_open else test.p_value for test in family]
+        best = [LEAST_P if test.is_open else test.p_value for test in family]
         if not (possible := int((q_values(best) <= fdr_q).sum())):
             return
         cut = fdr_q * possible / len(family)

@@ -1,8 +1,8 @@
 """Testing whether a circuit's members are necessary and sufficient for a behaviour, or else for its top ones.
 
-1. Draw examples, or prompts on which the top members fire, and matched random feature sets.
+1. Draw examples, or prompts on which the top members fire, and matched random controls.
 2. Read B with the members ablated, the non-members ablated, and everything ablated.
-3. Compare the two ratios with those of the random sets, and add the attempt to the circuit's history.
+3. Compare the two ratios with those of the controls, and add the attempt to the circuit's history.
 """
 
 import math
@@ -11,7 +11,6 @@ from dataclasses import fields
 import numpy as np
 
 from mistudio_mcp.assets.provenance import Delta, keep_manifest, runner_for
-from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.claim import claim_of
@@ -27,6 +26,7 @@ from mistudio_mcp.store.records import CircuitRecord, new_id
 from mistudio_mcp.validation.ablation import ablate
 from mistudio_mcp.validation.faithfulness_plan import FaithfulnessPlan, plan_on_behavior, plan_on_capture
 from mistudio_mcp.validation.faithfulness_request import FaithfulnessResult, RunFaithfulness, TopMember, resolve
+from mistudio_mcp.validation.in_basis import curve_of, run_wiring
 from mistudio_mcp.validation.payloads import FaithfulnessTest
 from mistudio_mcp.validation.ratios import Outcomes, Ratio, Verdict, judge
 from mistudio_mcp.validation.readings import behavior_examples, top_members
@@ -50,6 +50,8 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
     summary, details = _summary(verdict, rows, arguments, metric_id), _details(verdict, rows, top)
     outcome = faithfulness_outcome(passed) if verdict.resolved else UNRESOLVED
     summary |= {"subject": plan.subject.name, "ablation": design.ablation, "outcome": outcome}
+    if arguments.curve and (points := curve_of(runner_for(job, plan.provenance), design, circuit, plan.behavior)):
+        details["curve"] = [point.model_dump() for point in points]
 
     manifest_id, measured = new_id("manifest"), [prompt | row for prompt, row in zip(plan.prompts, rows, strict=True)]
     payload = FaithfulnessTest(provenance=plan.provenance, summary=summary | details, design=design, prompts=measured)
@@ -83,11 +85,14 @@ def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult
 
 def _measure(job: Job, plan: FaithfulnessPlan) -> list[Json]:
     runner, design, prompts = runner_for(job, plan.provenance), plan.design, plan.prompts
+    progress = job.phase(0.05, 0.95, "Ablating.")
+    if design.wiring:
+        return run_wiring(runner, design, design.wiring, plan.behavior, progress)
     if design.behavior:
-        readings = behavior_examples(runner, design, Behavior.model_validate(design.behavior | {"items": prompts}))
+        readings = behavior_examples(runner, design, plan.behavior)
     else:
         readings = top_members(runner, design, list(map(CircuitPrompt.model_validate, prompts)))
-    return ablate(runner, design, readings, job.phase(0.05, 0.99, "Ablating."))
+    return ablate(runner, design, readings, progress)
 
 
 def _why_milder(circuit: Circuit, design: CircuitDesign) -> str | None:
@@ -126,13 +131,15 @@ def _ratios(verdict: Verdict) -> dict[str, Ratio | None]:
 
 
 def _details(verdict: Verdict, rows: list[Json], top: list[NodeView]) -> Json:
-    clean, ablated = (np.sum([row[name] for row in rows], axis=0) for name in ("units_clean", "units_without_members"))
-    firing = np.count_nonzero([row["units_clean"] for row in rows], axis=0).tolist()
-    shifts = np.mean([row["output_kl"] for row in rows], axis=0)
     controls = {
         name: ratio and {"mean": float(np.mean(ratio.controls)), "max": max(ratio.controls), "p_value": ratio.p_value}
         for name, ratio in _ratios(verdict).items()
     }
+    if "output_kl" not in rows[0]:
+        return {"control": {"n": CONTROLS, **controls}, "top_members": [], "output_shift": None}
+    clean, ablated = (np.sum([row[name] for row in rows], axis=0) for name in ("units_clean", "units_without_members"))
+    firing = np.count_nonzero([row["units_clean"] for row in rows], axis=0).tolist()
+    shifts = np.mean([row["output_kl"] for row in rows], axis=0)
     members = (
         TopMember(**unit.model_dump(), drop_share=1 - after / before if before > 0 else None, n_prompts=n)
         for unit, before, after, n in zip(top, clean, ablated, firing, strict=bool(top))

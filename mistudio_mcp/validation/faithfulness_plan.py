@@ -9,14 +9,17 @@ import numpy as np
 
 from mistudio_mcp.assets.provenance import runner_for
 from mistudio_mcp.behaviors.baseline import Baseline
-from mistudio_mcp.behaviors.drafting import load_behavior
+from mistudio_mcp.behaviors.drafting import load_behavior, subject_of
+from mistudio_mcp.behaviors.schemas import Behavior
+from mistudio_mcp.behaviors.split import heldout_sample
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.experiments.behavior import OR_ZERO, BehaviorExperiment
+from mistudio_mcp.experiments.behavior import OR_ZERO
 from mistudio_mcp.experiments.circuits import CONTROLS, CircuitDesign, draw_circuit_prompts, draw_controls
+from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.corpus import Sampler, own_stream
-from mistudio_mcp.graph.evidence import LEAST_RATIO
+from mistudio_mcp.graph.evidence import LEAST_RATIO, MIN_PROMPTS
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.graph.subjects import CORPUS, Subject
@@ -25,6 +28,7 @@ from mistudio_mcp.schema import Array, Json, digest
 from mistudio_mcp.store.manifests import Origin
 from mistudio_mcp.store.records import BehaviorRecord
 from mistudio_mcp.validation.faithfulness_request import RunFaithfulness
+from mistudio_mcp.validation.in_basis import draw_wiring
 from mistudio_mcp.validation.readings import ordinary_tokens
 
 
@@ -36,6 +40,10 @@ class FaithfulnessPlan:
     """Circuit prompts, or a behaviour's items."""
     subject: Subject = CORPUS
 
+    @property
+    def behavior(self) -> Behavior:
+        return Behavior.model_validate((self.design.behavior or {}) | {"items": self.prompts})
+
     def draw(self, history: Standing) -> str:
         """Its prompts, seed and ablation. The first release named a test by its prompts and controls, and it must not
         vote again."""
@@ -45,7 +53,8 @@ class FaithfulnessPlan:
                 by_layer[sae.dictionary.site.layer] += features
         by_controls = digest(self.prompts, sets)
         is_stored = self.design.ablation == "zero" and any(test.draw == by_controls for test in history.attempts)
-        return by_controls if is_stored else digest(self.prompts, self.design.seed, self.design.ablation)
+        prompts = sorted(self.prompts, key=digest) if self.design.wiring else self.prompts
+        return by_controls if is_stored else digest(prompts, self.design.seed, self.design.ablation)
 
 
 def plan_on_capture(circuit: Circuit, capture: CaptureView, arguments: RunFaithfulness) -> FaithfulnessPlan:
@@ -63,20 +72,25 @@ def plan_on_behavior(
 ) -> FaithfulnessPlan:
     """A stand-in takes its member's activations, so one that is silent on these few prompts serves too."""
     rng, whole = own_stream(circuit.digest, arguments.seed, arguments.n_prompts), load_behavior(job.workspace, record)
-    behavior = whole.subset(sorted(rng.permutation(record.n_examples)[: arguments.n_prompts].tolist()))
+    if circuit.has_only_units:
+        behavior = whole.subset(sorted(rng.permutation(record.n_examples)[: arguments.n_prompts].tolist()))
+    elif len((behavior := heldout_sample(whole, arguments.n_prompts, rng)).items) < MIN_PROMPTS:
+        raise Refusal(f"Not testable: under {MIN_PROMPTS} independent examples are held out. Give the behaviour more.")
     runner = runner_for(job, circuit.provenance)
     if record.methods_revision == 1 and (why := Baseline(runner, whole).why_not_shown):
         raise Refusal(f"Not testable: the model does not show behaviour {record.id}: {why}.")
-    ablation = arguments.ablation or ("counterfactual" if whole.has_counterfactuals else "zero")
-    experiment = BehaviorExperiment(runner, behavior, ablation, arguments.seed)
-    if why := experiment.why_nothing_is_removed(ablation):
-        raise Refusal(f"Not testable: {why}{OR_ZERO}.")
-    own, ordinary = experiment.own, ordinary_tokens(experiment.own, list(circuit.features))
-    counts = {sae: 1 + own.totals(sae, ordinary).cpu().numpy().round(3) for sae in circuit.features}
+    contrast = Contrast(runner, behavior, arguments.ablation, arguments.seed)
+    if why := contrast.why_nothing_is_removed(contrast.ablation):
+        raise Refusal(f"Not testable: {why}{OR_ZERO * bool(circuit.features)}.")
     about = {"id": record.id, "name": record.name, **behavior.model_dump(exclude={"items"})}
-    design = _design(circuit, counts, arguments, rng, behavior=about, ablation=ablation)
-    subject = Subject.of_behavior(record.id, record.name, ((item.prompt, item.answers) for item in whole.items))
-    return FaithfulnessPlan(circuit.provenance, design, [item.model_dump() for item in behavior.items], subject)
+    if circuit.has_only_units:
+        own, ordinary = contrast.own, ordinary_tokens(contrast.own, list(circuit.features))
+        counts, wiring = {sae: 1 + own.totals(sae, ordinary).cpu().numpy().round(3) for sae in circuit.features}, None
+    else:
+        counts, wiring = {}, draw_wiring(contrast, circuit, rng)
+    design = _design(circuit, counts, arguments, rng, behavior=about, ablation=contrast.ablation, wiring=wiring)
+    items = [item.model_dump(exclude={"spans"}) for item in behavior.items]
+    return FaithfulnessPlan(circuit.provenance, design, items, subject_of(job.workspace, record))
 
 
 def _design(

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from mistudio_mcp.assets.nodes import labels_now
-from mistudio_mcp.behaviors.drafting import require_donors
+from mistudio_mcp.behaviors.drafting import behavior_of_model, require_counterfactuals, require_donors, require_heldout
 from mistudio_mcp.behaviors.schemas import Ablation
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.view import CaptureView
@@ -13,9 +13,10 @@ from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
-from mistudio_mcp.graph.schemas import NodeView, TallyView
+from mistudio_mcp.graph.nodes import why_not_runnable
+from mistudio_mcp.graph.schemas import CurvePoint, NodeView, TallyView
 from mistudio_mcp.jobs.job import Admission
-from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed
+from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed, is_none
 from mistudio_mcp.store.records import BehaviorRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -37,6 +38,8 @@ class RunFaithfulness(Arguments):
     """The same for the run that ablates everything."""
     n_prompts: int = Field(default=16, ge=MIN_PROMPTS, le=128)
     """Examples, or prompts drawn for each top member in turn."""
+    curve: bool = False
+    """On a behaviour, also score its strongest 1, 2, 4... edges or nodes."""
     seed: Seed = 0
     """For the prompts, the controls and the intervals."""
     force: bool = False
@@ -54,7 +57,7 @@ class ControlScores(Model):
 
 class Control(Model):
     n: int
-    """Random feature sets, matched to the members in size and in norm."""
+    """Random feature sets, matched to the members in size and in norm, or random circuits of the same size."""
     necessity: ControlScores | None
     """What they score; null where the circuit's own ratio is."""
     sufficiency: ControlScores | None
@@ -84,7 +87,7 @@ class FaithfulnessResult(Result):
     subject: str
     """The behaviour's name, or `corpus`. Tests of different subjects never vote together."""
     ablation: str
-    """What replaced the features."""
+    """What replaced the ablated features or edges."""
     metric_id: str
     """What B is."""
     necessity: Number | None
@@ -110,11 +113,13 @@ class FaithfulnessResult(Result):
     reason: str
     """Why, or why not."""
     control: Control
-    """What random features score."""
+    """What the controls score."""
     top_members: list[TopMember]
     """Each member of the top layer; empty with a behaviour."""
-    output_shift: OutputShift
-    """How far the model's prediction moves on the tokens read."""
+    output_shift: OutputShift | None
+    """For features and clusters alone: how far the model's prediction moves on the tokens read."""
+    curve: list[CurvePoint] | None = Field(default=None, exclude_if=is_none)
+    """If asked for: the sufficiency of its strongest parts."""
     n_prompts: int
     """Prompts used."""
     rung: int
@@ -130,13 +135,14 @@ class FaithfulnessResult(Result):
 def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView | BehaviorRecord]:
     """The circuit, and what supplies the prompts."""
     circuit = Circuit.load(workspace, arguments.circuit_id)
-    if other := next((member.node.name for member in circuit.members if not member.node.is_unit), None):
-        raise Refusal(
-            f"This test ablates features and clusters, and not {other}. Call run_genetics_protocol for those."
-        )
     if behavior_id := arguments.behavior_id or (None if arguments.capture_run_id else circuit.record.behavior_id):
         require_donors(behavior := _usable_behavior(circuit, behavior_id), arguments.ablation)
+        if arguments.curve or not circuit.has_only_units:
+            _require_runnable(circuit, behavior, arguments)
         return circuit, behavior
+    if arguments.curve or not circuit.has_only_units:
+        needs = "`curve` needs" if circuit.has_only_units else "Members other than features and clusters need"
+        raise Refusal(f"{needs} a behaviour to be tested on. Give `behavior_id`.")
     if arguments.ablation not in (None, "zero"):
         raise Refusal(f'{arguments.ablation} ablation draws on a behaviour. Give `behavior_id`, or use "zero".')
     if len({sae.site for sae in circuit.features}) < 2:
@@ -146,10 +152,31 @@ def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, 
     return circuit, capture
 
 
+def _require_runnable(circuit: Circuit, behavior: BehaviorRecord, arguments: RunFaithfulness) -> None:
+    nodes = [member.node for member in circuit.members]
+    if why := why_not_runnable(nodes):
+        raise Refusal(f"Circuit {circuit.record.id} cannot be run: {why}. run_genetics_protocol tests any members.")
+    if arguments.k_nonmembers or arguments.ablate_all_n:
+        raise Refusal(
+            "`k_nonmembers` and `ablate_all_n` are for circuits of features alone, without `curve`. Leave them out."
+        )
+    if not circuit.has_only_units:
+        require_heldout(behavior)
+    if all(node.is_component for node in nodes):
+        ends = {node.kind for link in circuit.links for node in link.edge.ends}
+        if not ends >= {"embed", "output"}:
+            raise Refusal(
+                "Between heads and MLPs this test ablates every edge that the circuit lacks, so it needs edges from "
+                "`embed` through to `output`. Add them with update_circuit, or call run_genetics_protocol."
+            )
+        if arguments.ablation == "zero":
+            raise Refusal('Edges between heads and MLPs are not ablated to zero. Leave out `ablation`, or use "mean".')
+        if arguments.ablation is None:
+            require_counterfactuals(behavior, 'or use ablation="mean"')
+
+
 def _usable_behavior(circuit: Circuit, behavior_id: str) -> BehaviorRecord:
-    behavior, model = circuit.workspace.catalog.get(BehaviorRecord, behavior_id), circuit.require_model()
-    if behavior.model_id != model.id:
-        raise Refusal(f"Behaviour {behavior.id} is of model {behavior.model_id}, and the circuit of {model.id}.")
+    behavior = behavior_of_model(circuit.workspace, behavior_id, circuit.require_model().id)
     if behavior.n_examples < MIN_PROMPTS or not behavior.shown:
         raise Refusal(
             f"Not testable: it needs a behaviour that the model shows, with {MIN_PROMPTS} or more examples. "

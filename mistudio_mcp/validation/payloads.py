@@ -3,14 +3,16 @@
 from pydantic import ConfigDict
 
 from mistudio_mcp.assets.provenance import Delta
+from mistudio_mcp.behaviors.schemas import Item
 from mistudio_mcp.experiments.circuits import CircuitDesign
 from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt
+from mistudio_mcp.experiments.path_nulls import PathDesign
 from mistudio_mcp.graph.nodes import Dictionary, Node
 from mistudio_mcp.schema import Json, Model
 from mistudio_mcp.store.manifests import Payload
 
 
-class TestedEdge(Model):
+class Tested(Model):
     model_config = ConfigDict(extra="allow")
 
     passed: bool
@@ -18,7 +20,14 @@ class TestedEdge(Model):
     """By this call's measurements, whatever the first verdict of a repeated test was."""
     effect_size: float | None
     null_effects: list[float] | None = None
+
+
+class TestedEdge(Tested):
     design: EdgeDesign
+
+
+class TestedPath(Tested):
+    design: PathDesign
 
 
 class MeasuredPrompt(EdgePrompt):
@@ -35,6 +44,17 @@ class EdgeValidation(Payload):
     def upgrade(cls, sections: Json, sae_at: dict[int, Dictionary]) -> None:
         for design in (edge["design"] for edge in sections["edges"]):
             design |= {end: _unit(sae_at[design[f"{end}_layer"]], design[f"{end}_features"]) for end in ("up", "down")}
+
+
+class PathValidation(Payload):
+    """Of edges on a behaviour."""
+
+    edges: list[TestedPath]
+    behavior: Json
+    """Its id, name and metric."""
+    prompts: list[Item]
+    drops: list[Json]
+    """For each edge, the metric's drop on every prompt, as a share of the behaviour."""
 
 
 class FaithfulnessTest(Payload):

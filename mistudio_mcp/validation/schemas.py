@@ -7,11 +7,19 @@ from pydantic import Field, model_validator
 from mistudio_mcp.assets.provenance import Delta
 from mistudio_mcp.discovery.schemas import Survival
 from mistudio_mcp.graph.claims import EdgeType, Port, Sign
-from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, MIN_NULL_SAMPLES, MIN_PROMPTS
-from mistudio_mcp.graph.schemas import CandidateKeys, NodeView, TallyView
+from mistudio_mcp.graph.evidence import (
+    ALPHA,
+    DEFAULT_MIN_EFFECT,
+    DEFAULT_SIGN_FRACTION,
+    MIN_EFFECT_ON_BEHAVIOR,
+    MIN_NULL_SAMPLES,
+    MIN_PROMPTS,
+)
+from mistudio_mcp.graph.schemas import CandidateKeys, CurvePoint, NodeView, TallyView
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
 ManifestKind = Literal[
+    "trace",
     "edge_validation",
     "faithfulness",
     "screen",
@@ -30,31 +38,33 @@ ManifestKind = Literal[
 
 class ValidateEdges(Arguments):
     run_id: Id | None = None
-    """A discovery run."""
+    """A trace or a discovery run."""
     circuit_id: Id | None = None
     """A circuit, in place of a run. All of its edges are tested."""
+    behavior_id: Id | None = None
+    """Test the edges on this. Default: that of the trace or circuit."""
     capture_run_id: Id | None = None
-    """Supplies a circuit's prompts. Default: its own, or one with its SAEs."""
+    """Supplies a circuit's prompts if no behaviour does. Default: one with its SAEs."""
     ordering: Literal["coact", "attr", "both"] = "coact"
     """Take the top k by PMI, by attribution, or by each, which also gives the uplift."""
-    k: int = Field(default=20, ge=1, le=200)
-    """Edges per ordering."""
+    k: int | None = Field(default=None, ge=1, le=20_000)
+    """Edges per ordering. Default: 20, or all of a trace."""
     edge_type: EdgeType | None = None
     """Only of this type. Attribution makes the types far more accurate."""
     candidate_keys: CandidateKeys | None = None
-    """Test just these [up node, down node] or [up_layer, up, down_layer, down], from all that survived FDR."""
+    """Test just these: [up node, down node] with any port, or [up_layer, up, down_layer, down]."""
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
-    """Where both ends fire."""
+    """Where both ends fire. On a behaviour, the examples for the nulls."""
     null_samples: int = Field(default=20, ge=MIN_NULL_SAMPLES, le=200)
     """Unrelated directions. The correction may draw more."""
     sign_frac: float = Field(default=DEFAULT_SIGN_FRACTION, ge=0, le=1)
     """The share of prompts that must show the effect's sign. Below the default, a pass earns no rung."""
-    min_effect: float = Field(default=DEFAULT_MIN_EFFECT, ge=0, le=1)
-    """The least change, as a share of the clean activation. Below the default, a pass earns no rung."""
+    min_effect: float | None = Field(default=None, ge=0, le=1)
+    """The least change. Default: 0.05 of the activation, or 0.01 of a behaviour. Below that, a pass earns no rung."""
     fdr_q: float = Field(default=ALPHA, gt=0, le=1)
     """The false discovery rate. Above the default, a pass earns no rung."""
     baseline: Literal["zero", "mean"] = "zero"
-    """What the upstream feature is set to: 0, or its corpus mean."""
+    """On a corpus, what the upstream feature is set to."""
     seed: Seed = 0
     """For the prompts and the null features."""
     force: bool = False
@@ -66,6 +76,8 @@ class ValidateEdges(Arguments):
             raise ValueError("give either `run_id` or `circuit_id`")
         if self.capture_run_id and not self.circuit_id:
             raise ValueError("`capture_run_id` goes with `circuit_id`; a run already has its capture")
+        if self.capture_run_id and self.behavior_id:
+            raise ValueError("give either `capture_run_id` or `behavior_id`")
         if self.candidate_keys and (self.edge_type or self.ordering != "coact"):
             raise ValueError("`candidate_keys` names the edges, so leave out `ordering` and `edge_type`")
         if self.circuit_id and self.ordering != "coact":
@@ -73,15 +85,35 @@ class ValidateEdges(Arguments):
         return self
 
 
+class EdgeOptions(ValidateEdges):
+    """The same, with the defaults that depend on what is tested filled in."""
+
+    k: int = 20
+    min_effect: float = DEFAULT_MIN_EFFECT
+
+    @property
+    def default_min_effect(self) -> float:
+        return MIN_EFFECT_ON_BEHAVIOR if self.behavior_id else DEFAULT_MIN_EFFECT
+
+    @property
+    def is_strict(self) -> bool:
+        """At least as strict as the defaults."""
+        return (
+            self.sign_frac >= DEFAULT_SIGN_FRACTION
+            and self.min_effect >= self.default_min_effect
+            and self.fdr_q <= ALPHA
+        )
+
+
 class EdgeResult(Model):
     up: NodeView
-    """The unit that was suppressed."""
+    """The source, which was suppressed or given its counterfactual value."""
     down: NodeView
-    """The unit that was read."""
+    """The target."""
     port: Port | None
     """Into a head."""
     sign: Sign = 1
-    """-1 if suppressing the upstream unit raised the downstream one."""
+    """-1 if that raised the downstream unit or, on a behaviour, the metric."""
     type: EdgeType
     """persistence when direct_share is 0.5 or more, unless it inhibits."""
     passed: bool
@@ -90,17 +122,19 @@ class EdgeResult(Model):
     """Begins with `validated`, `passed, but earns no rung`, `tested, did not validate`, `undecided`,
     `not testable` or `not resolved at this precision`."""
     effect_size: Number | None = None
-    """The mean drop of the downstream unit over its scale. Null where not testable, as are the next four."""
+    """The mean drop of the downstream unit over its scale, or of the metric as a share of the behaviour. Null where
+    not testable, as are the next four."""
     null_threshold: Number | None = None
-    """The effect size to beat, from unrelated directions of the same norm."""
+    """The effect size to beat, from unrelated directions of the same norm. On a behaviour it is measured only for an
+    edge that has met the other conditions."""
     sign_consistency: Number | None = None
     """The share of prompts whose change has that sign."""
     relative_drop: Number | None = None
-    """The drop as a share of the clean activation."""
+    """The drop as a share of the clean activation, or of the behaviour."""
     q_value: Number | None
-    """An upper bound: nulls are drawn only until the verdicts are settled. 1 for an edge that fails alone."""
+    """On a corpus an upper bound, as nulls are drawn only until the verdicts are settled. 1 if it fails alone."""
     nulls: dict[str, int]
-    """How many were unrelated `features`, `combinations` of those, or `random_directions`."""
+    """How many were unrelated `features` or `non_members`, `combinations` of those, or `random_directions`."""
     noise_floor: Number | None = Field(default=None, exclude_if=is_none)
     """In half precision: how far rounding alone can move that share."""
     direct_share: Number | None = None
@@ -114,11 +148,11 @@ class EdgeResult(Model):
     example: str | None = Field(default=None, exclude_if=is_none)
     """Across positions: a passage with the source token and then the target token marked."""
     n_prompts: int
-    """Prompts used, each from another document."""
+    """Prompts used, each from another document, or held-out examples."""
     heldout_share: Number | None
     """The share of them from the held-out partition."""
-    cofire_rate: Number | None
-    """How often the downstream unit fires where the upstream one does, in the whole capture."""
+    cofire_rate: Number | None = Field(default=None, exclude_if=is_none)
+    """On a corpus: how often the downstream unit fires where the upstream one does, in the whole capture."""
     rung: int
     """After this test, from all of the edge's history."""
     rung_language: str
@@ -130,8 +164,14 @@ class EdgeResult(Model):
 class ValidationResult(Result):
     manifest_id: str
     """The record from which this reproduces."""
-    capture_run_id: str
-    """Where the prompts came from."""
+    capture_run_id: str | None
+    """Where the prompts came from; null on a behaviour."""
+    behavior_id: str | None
+    """Null on a corpus."""
+    faithfulness: dict[str, CurvePoint] | None = Field(default=None, exclude_if=is_none)
+    """On a behaviour, for a whole circuit: of `all` its edges, and of the `validated` ones alone. Report both."""
+    validated: list[str] | None = Field(default=None, exclude_if=is_none)
+    """On a behaviour: the strongest of those edges in short, with their effect sizes."""
     survival: dict[str, Number | None]
     """Per ordering, the share of tested edges that passed; null if none could be tested."""
     by_ordering: dict[str, Survival]
@@ -149,7 +189,7 @@ class ValidationResult(Result):
     n_undecided: int
     """Those that passed alone, and missed the correction."""
     fdr_q: Number
-    """The false discovery rate aimed at. At 0.05, 6% has been measured where nine edges in ten were false."""
+    """The false discovery rate aimed at."""
     expected_by_chance: Number
     """Passes that chance alone would give without that correction, at most."""
     lag0_disclosure: str

@@ -3,7 +3,7 @@
 from mistudio_mcp.discovery.schemas import Survival, ValidationSummary
 from mistudio_mcp.schema import Json
 from mistudio_mcp.validation.request import SELECTED
-from mistudio_mcp.validation.schemas import ValidateEdges
+from mistudio_mcp.validation.schemas import EdgeOptions
 from mistudio_mcp.validation.verdict import uplift_interval
 
 _SETTINGS = {
@@ -26,9 +26,7 @@ def survival_of(verdicts: list[bool | None], manifest_id: str) -> Survival:
     return Survival(k=len(verdicts), tested=len(tested), passed=sum(tested), rate=rate, manifest_id=manifest_id)
 
 
-def summarize_orderings(
-    latest: dict[str, Survival], arguments: ValidateEdges, earlier: Json | None
-) -> ValidationSummary:
+def summarize_orderings(latest: dict[str, Survival], arguments: EdgeOptions, earlier: Json | None) -> ValidationSummary:
     """An ordering that an earlier call tested with the same settings is carried over."""
     settings = arguments.model_dump(include=_SETTINGS)
     previous = ValidationSummary.model_validate(earlier) if earlier else None

@@ -7,7 +7,7 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 
 from mistudio_mcp.experiments.controls import rank_test, sequential_p
 from mistudio_mcp.graph.claims import Sign
-from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_MIN_EFFECT, DEFAULT_SIGN_FRACTION, ROUNDING_FLOOR
+from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_MIN_EFFECT, ROUNDING_FLOOR
 from mistudio_mcp.intervals import noise_floor
 from mistudio_mcp.schema import Array
 
@@ -73,9 +73,44 @@ class Effect:
     def beats_every_null(self) -> bool:
         return abs(self.effect_size) > max(map(abs, self.null_effects))
 
-    @property
-    def meets_defaults(self) -> bool:
-        return self.shortfall(DEFAULT_SIGN_FRACTION, DEFAULT_MIN_EFFECT) is None
+
+@dataclass(frozen=True)
+class PathEffect(Effect):
+    """On a behaviour, of which all sizes are shares. Its p-value is from sign flips, and the nulls are only a gate."""
+
+    gated_effect: float | None = None
+    """On the examples that the nulls have."""
+
+    def shortfall(self, sign_fraction: float, min_effect: float) -> str | None:
+        if not self.is_resolved(min_effect):
+            return f'rounding alone can move {self.noise_floor:.0%} of the behaviour; use dtype="float32"'
+        change = "drop" if self.sign > 0 else "rise"
+        failures = {
+            "the metric does not drop or rise": abs(self.effect_size) <= ROUNDING_FLOOR,
+            f"the {change} does not differ from 0": self.p_value > ALPHA,
+            f"too few examples show the {change}": self.sign_consistency < sign_fraction,
+            f"the {change} is under min_effect": abs(self.effect_size) < min_effect,
+            f"the {change} does not beat the matched null": self.null_threshold is not None
+            and self.sign * (self.gated_effect or 0) <= self.null_threshold + ROUNDING_FLOOR,
+        }
+        return next((reason for reason, fails in failures.items() if fails), None)
+
+
+def summarize_path(drops: Array, p_value: float, noise_floor: float | None) -> PathEffect:
+    """Before its nulls. `drops` has one share an example."""
+    mean = float(drops.mean())
+    sign: Sign = -1 if mean < -ROUNDING_FLOOR else 1
+    return PathEffect(
+        effect_size=mean,
+        null_effects=[],
+        null_threshold=None,
+        p_value=p_value,
+        sign=sign,
+        sign_consistency=float(np.mean(sign * drops > ROUNDING_FLOOR)),
+        relative_drop=mean,
+        direct_share=None,
+        noise_floor=noise_floor,
+    )
 
 
 def summarize(measured: Measurements, scale: float, n_first: int, across_positions: bool = False) -> Effect:

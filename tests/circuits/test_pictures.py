@@ -16,7 +16,7 @@ from matplotlib.backends.backend_agg import RendererAgg
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from mistudio_mcp.circuits.pictures.layout import NODE_HEIGHT, NODE_WIDTH, arrange
+from mistudio_mcp.circuits.pictures.layout import Spot, arrange
 from mistudio_mcp.circuits.pictures.pages import as_markdown_text
 from mistudio_mcp.store.records import SaeRecord
 from tests.support import planted
@@ -147,17 +147,21 @@ def test_the_neuronpedia_graph_uses_its_numbering_and_the_best_example(agent, ci
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=25), st.randoms(use_true_random=False))
 def test_nodes_never_overlap_and_no_edge_passes_behind_one(layers, random):
+    used = sorted(set(layers))
+    spots = [Spot(used.index(layer), random.choice([20, 50]), random.randrange(2)) for layer in layers]
     pairs = [(a, b) for a in range(len(layers)) for b in range(len(layers)) if layers[a] < layers[b]]
     edges = random.sample(pairs, min(30, len(pairs)))
-    layout = arrange(layers, edges)
-    assert [x for x, _ in layout.corners] == [layout.columns[layer] for layer in layers]
-    assert list(layout.columns.values()) == sorted(layout.columns.values())
-    for (x0, y0), (x1, y1) in combinations(layout.corners, 2):
-        assert x0 != x1 or abs(y0 - y1) >= NODE_HEIGHT
-    for (up, down), curve in zip(edges, layout.curves, strict=True):
-        assert curve[0] == pytest.approx((layout.corners[up][0] + NODE_WIDTH, layout.corners[up][1] + NODE_HEIGHT / 2))
-        assert curve[-1] == pytest.approx((layout.corners[down][0], layout.corners[down][1] + NODE_HEIGHT / 2))
-        for x, y in curve[3:-3:3]:
-            assert not any(
-                left <= x <= left + NODE_WIDTH and top <= y <= top + NODE_HEIGHT for left, top in layout.corners
-            )
+    layout = arrange(spots, edges, 4, [0, 100])
+    reach = {slot: (spots[slot[0]].breadth if spots[slot[0]].layer == slot[1] else 4) / 2 for slot in layout.centres}
+    for slot, centre in layout.centres.items():
+        band = spots[slot[0]].band
+        assert (
+            layout.bounds[band] - 1e-6 <= centre - reach[slot] < centre + reach[slot] <= layout.bounds[band + 1] + 1e-6
+        )
+    for one, other in combinations(layout.centres, 2):
+        assert (
+            one[1] != other[1] or abs(layout.centres[one] - layout.centres[other]) >= reach[one] + reach[other] - 1e-6
+        )
+    for (up, down), route in zip(edges, layout.routes, strict=True):
+        assert (route[0][0], route[-1][0]) == (up, down)
+        assert [layer for _, layer in route] == list(range(spots[up].layer, spots[down].layer + 1))

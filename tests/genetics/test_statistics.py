@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.sandbox.regression.gmm import LinearIVGMM
 
+from mistudio_mcp.flips import sign_flip_test
 from mistudio_mcp.genetics import interactions, regression
 from mistudio_mcp.genetics.curves import trend
 from mistudio_mcp.genetics.e_values import e_value, e_value_of_interval
@@ -58,9 +59,7 @@ def test_the_shapley_test_keeps_its_level_and_finds_a_planted_interaction():
         ("exact", lambda g: interactions.exact_shapley(g, 0, 1)),
         ("sampled", lambda g: sampled(g, rng)),
     ):
-        null, planted = (
-            interactions.sign_flip_test(np.array([index(g + e * both) for g in games]), 1999, rng)[0] for e in (0, 2)
-        )
+        null, planted = (sign_flip_test(np.array([index(g + e * both) for g in games]), 1999, rng)[0] for e in (0, 2))
         print(f"{name} Shapley: {np.mean(null < 0.05):.3f} at 0.05 and {np.mean(null < 0.01):.3f} at 0.01")
         assert 0.035 < np.mean(null < 0.05) < 0.065
         assert 0.004 < np.mean(null < 0.01) < 0.017
@@ -70,16 +69,14 @@ def test_the_shapley_test_keeps_its_level_and_finds_a_planted_interaction():
 @pytest.mark.parametrize("n_pairs", [1, 3, 28, 325])
 def test_the_corrected_level_is_reachable_from_exactly_the_examples_asked_for(n_pairs):
     n, rng = interactions.examples_needed(n_pairs), np.random.default_rng(0)
-    enough, fewer = (
-        interactions.sign_flip_test(np.ones((1, m)), interactions.flips_for(n_pairs), rng)[0][0] for m in (n, n - 1)
-    )
+    enough, fewer = (sign_flip_test(np.ones((1, m)), interactions.flips_for(n_pairs), rng)[0][0] for m in (n, n - 1))
     assert enough * n_pairs < 0.01 <= fewer * n_pairs
 
 
 def test_few_examples_get_scipys_exact_p_value():
     values = np.random.default_rng(2).normal(0.5, size=(1, 11))
     expected = stats.permutation_test((values[0],), np.sum, permutation_type="samples").pvalue
-    assert interactions.sign_flip_test(values, 9999, np.random.default_rng(0)) == (pytest.approx([expected]), 2**11)
+    assert sign_flip_test(values, 9999, np.random.default_rng(0)) == (pytest.approx([expected]), 2**11)
 
 
 def simulated(rng, n_instruments=2, direct=0.0, relevance=1.0, n=48, repeats=6):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mistudio_mcp.discovery.pairs import edge_type
+from mistudio_mcp.discovery.candidates import edge_type
 from mistudio_mcp.graph.evidence import Rung, describe_failure
 from mistudio_mcp.graph.standing import Attempt, Standing
 from mistudio_mcp.graph.subjects import CORPUS, Subject

@@ -2,7 +2,8 @@
 
 Each example is one word, whose embedding holds that example's inputs on named orthogonal directions. Each block is
 a list of neurons `(reads, writes)`, which write relu(weighted sum of the reads). The logit of `yes` over `no` is the
-direction `out`. An SAE's feature i is the direction NAMES[i].
+direction `out` less `j`. An SAE's feature i is the direction NAMES[i]. A head, by its layer and number, is
+`(q, k, v, writes)`, with one dimension; a q of None is a constant 1.
 """
 
 from types import SimpleNamespace
@@ -33,14 +34,14 @@ def wire(source, target, gain=1.0):
 
 
 @torch.no_grad()
-def save_wired(folder, blocks, inputs, donors=None):
+def save_wired(folder, blocks, inputs, donors=None, heads=None):
     words = ["<bos>", "<unk>", "<sep>", "yes", "no", *(f"{kind}{n}" for kind in "xc" for n in range(N))]
     config = GPT2Config(
         vocab_size=len(words),
         n_positions=8,
         n_embd=planted.D_MODEL,
         n_layer=len(blocks),
-        n_head=2,
+        n_head=4 if heads else 2,
         n_inner=8,
         activation_function="relu",
         layer_norm_epsilon=1e8,
@@ -58,21 +59,31 @@ def save_wired(folder, blocks, inputs, donors=None):
     for block, neurons in zip(model.transformer.h, blocks, strict=True):
         for number, (reads, writes) in enumerate(neurons):
             block.mlp.c_fc.weight[:, number], block.mlp.c_proj.weight[number] = vector(reads), vector(writes)
-    model.lm_head.weight[3] = vector({"out": 1})
+    for (layer, number), (*ports, writes) in (heads or {}).items():
+        attention, width = model.transformer.h[layer].attn, planted.D_MODEL // 4
+        attention.c_proj.weight[number * width] = vector(writes)
+        for port, (reads, gain) in enumerate(zip(ports, (width**0.5, 1, 1), strict=True)):
+            column = port * planted.D_MODEL + number * width
+            attention.c_attn.weight[:, column] = gain * vector(reads or {})
+            attention.c_attn.bias[column] = gain * (reads is None)
+    model.lm_head.weight[3:5] = torch.stack([vector({"out": 1}), vector({"j": 1})])
     model.save_pretrained(folder)
     planted.save_tokenizer(folder, words)
     return folder
 
 
-def examples(n=N):
-    return [{"prompt": f"x{i}", "answer": "yes", "distractor": "no", "counterfactual": f"c{i}"} for i in range(n)]
+def examples(n=N, then=""):
+    return [
+        {"prompt": f"x{i}{then}", "answer": "yes", "distractor": "no", "counterfactual": f"c{i}{then}"}
+        for i in range(n)
+    ]
 
 
-def study(agent, folder, blocks, inputs=None, donors=None, sae_layers=(), n=N):
+def study(agent, folder, blocks, inputs=None, donors=None, sae_layers=(), n=N, heads=None):
     """Registers a wired model and its behaviour."""
-    model = save_wired(folder / "model", blocks, inputs or {"s": uniform(0)}, donors)
+    model = save_wired(folder / "model", blocks, inputs or {"s": uniform(0)}, donors, heads)
     model_id = agent.job("register_model", source=str(model))["model_id"]
-    behavior = agent.job("define_behavior", model_id=model_id, name="Wired", examples=examples(n))
+    behavior = agent.job("define_behavior", model_id=model_id, name="Wired", examples=examples(n, " no" * bool(heads)))
     saes = {
         layer: agent.job(
             "register_sae", model_id=model_id, source=str(planted.save_planted_sae(folder / f"sae{layer}", layer))
@@ -93,3 +104,16 @@ def study(agent, folder, blocks, inputs=None, donors=None, sae_layers=(), n=N):
 
 def mlps(*layers):
     return [f"mlp:{layer}" for layer in layers]
+
+
+def relay(agent, folder, **options):
+    """The word's signal reaches the next token through a v and a k, and there through a q, an MLP and an inhibitory
+    MLP. Head 0.1 and neuron 0.1 change with the word, and feed nothing."""
+    blocks = [[wire("s", "a"), wire("s", "e")], [wire("b", "out", 1.6)], [wire("b", "j", 0.8)]]
+    heads = {
+        (0, 1): ({}, {}, {"s": 1}, {"d": 3}),
+        (1, 0): ({}, {}, {"a": 1}, {"b": 3}),
+        (1, 1): (None, {"a": 1}, {"one": 1}, {"out": 4}),
+        (2, 0): ({"b": 1}, {"one": 1}, {"one": 1}, {"out": 5}),
+    }
+    return study(agent, folder, blocks, heads=heads, **options)

@@ -93,4 +93,4 @@ def _notes(given: EdgeInput, earlier: EdgeNotes) -> Json:
         return notes | given.model_dump(include={"type", "position", "weight_prior"}, exclude_none=True)
     # Exports keep a claimed `rung`, so a hand-made one is also marked as a claim.
     notes |= {"claimed_rung": given.rung} if given.rung else {}
-    return notes | given.model_dump(exclude={*_ENDS, "port", "sign", "tally"}, exclude_none=True)
+    return notes | given.model_dump(exclude={*_ENDS, "port", "sign", "tally", "roles"}, exclude_none=True)

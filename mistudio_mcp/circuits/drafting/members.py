@@ -31,11 +31,16 @@ class MemberDrafter:
 
     def draft(self, given: MemberInput, field: str) -> Member:
         member = Member(node=self._node(given, field))
-        if not member.node.is_unit:
-            return member
         earlier = self._before.get(member.key)
+        if given.strength is not None and member.node.kind != "neuron":
+            raise Refusal(
+                f"`{field}.strength` is for a neuron. A feature's goes in `feature`, and other nodes have none."
+            )
+        seen = given.model_dump(include={"strength", "top_tokens", "promotes"}, exclude_none=True)
+        if not member.node.is_unit:
+            return (earlier or member).model_copy(update=seen | {"node": member.node})
         names = given.model_dump(include={"cluster_profile_id", "cluster_name"}, exclude_none=True)
-        member = (earlier or member).model_copy(update=names)
+        member = (earlier or member).model_copy(update=names | seen)
         if member.node.kind == "feature":
             features = [given.feature.model_dump() if given.feature else {"feature_idx": member.node.index}]
         else:

@@ -2,11 +2,13 @@
 
 import json
 from datetime import UTC, datetime
+from hashlib import sha256
 from pathlib import Path
 
 from mistudio_mcp import __version__
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.claim import claim_of
+from mistudio_mcp.circuits.formats.mib import to_mib
 from mistudio_mcp.circuits.formats.mistudio import to_definition
 from mistudio_mcp.circuits.notes import Faithfulness
 from mistudio_mcp.circuits.schemas import ExportDefinition, Exported, ExportSlices, Slices
@@ -19,6 +21,8 @@ from mistudio_mcp.schema import Json, call, digest, leading
 from mistudio_mcp.store.files import atomically
 from mistudio_mcp.store.workspace import Workspace
 
+MOST_INLINE = 400_000
+"""Bytes. A reply holds it twice, and clients take 1 MiB."""
 SLICE_CHARACTERS = REPLY_CHARACTERS - 1000
 
 
@@ -56,11 +60,23 @@ def _stamped(provenance: Provenance) -> Provenance:
 
 def export_definition(workspace: Workspace, arguments: ExportDefinition) -> Exported:
     circuit = Circuit.load(workspace, arguments.circuit_id)
-    definition = to_definition(as_measured(circuit))
-    document = definition.model_copy(update={"provenance": _stamped(definition.provenance)}).model_dump(mode="json")
-    path = export_file(circuit, "circuit", ".json", as_json(document), definition.model_dump(mode="json"))
+    is_of_components = all(member.node.is_component for member in circuit.members)
+    if (arguments.format or ("mib" if is_of_components else "mistudio")) == "mib":
+        document = to_mib(circuit)
+        content = json.dumps(document).encode()
+        path = export_file(circuit, "mib", ".json", content, sha256(content).hexdigest())
+        if arguments.inline and len(content) > MOST_INLINE:
+            raise Refusal(f"The graph is too long for a reply. It is in {path}.")
+    else:
+        definition = to_definition(as_measured(circuit))
+        document = definition.model_copy(update={"provenance": _stamped(definition.provenance)}).model_dump(mode="json")
+        path = export_file(circuit, "circuit", ".json", as_json(document), definition.model_dump(mode="json"))
     inline = len(json.dumps(document)) <= REPLY_CHARACTERS if arguments.inline is None else arguments.inline
-    advice = None if inline else "The document is in the file. inline=true returns it here too."
+    advice = (
+        None
+        if inline
+        else "The document is in the file." + " inline=true returns it here too." * (not is_of_components)
+    )
     return Exported(path=str(path), definition=document if inline else None, next=advice)
 
 

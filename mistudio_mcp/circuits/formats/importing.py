@@ -1,4 +1,4 @@
-"""Importing circuit definitions, cluster definitions and cluster bundles."""
+"""Importing circuit definitions, MIB graphs, cluster definitions and cluster bundles."""
 
 import codecs
 from pathlib import Path
@@ -6,29 +6,32 @@ from pathlib import Path
 from pydantic_core import from_json, to_json
 
 from mistudio_mcp.assets.nodes import sae_of_model
+from mistudio_mcp.behaviors.drafting import behavior_of_model
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.drafting.members import from_profile
+from mistudio_mcp.circuits.formats.mib import from_mib
 from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, from_definition
-from mistudio_mcp.circuits.lifecycle import new_record
-from mistudio_mcp.circuits.schemas import ImportDefinition, Imported
+from mistudio_mcp.circuits.lifecycle import draft_circuit, new_record
+from mistudio_mcp.circuits.schemas import CreateCircuit, ImportDefinition, Imported
 from mistudio_mcp.circuits.views import show
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.clusters import store_cluster
 from mistudio_mcp.features.interchange import ClusterBundle, ClusterDefinition, SaeRef, parse
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.labels import labels_of
-from mistudio_mcp.store.records import ClusterRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.records import BehaviorRecord, ClusterRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 MAX_BYTES = 5 * 2**20
+MAX_GRAPH_BYTES = 128 * 2**20
 
 
 def import_definition(workspace: Workspace, arguments: ImportDefinition) -> Imported:
     if (arguments.definition is None) == (arguments.source is None):
         raise Refusal("Give exactly one of `definition` and `source`.")
     content = _read(workspace, arguments.source) if arguments.source else to_json(arguments.definition)
-    if len(content) > MAX_BYTES:
-        raise Refusal(f"A definition has at most {MAX_BYTES >> 20} MiB.")
+    if len(content) > (MAX_GRAPH_BYTES if b'"in_graph"' in content else MAX_BYTES):
+        raise Refusal(f"A definition has at most {MAX_BYTES >> 20} MiB, and a MIB graph {MAX_GRAPH_BYTES >> 20} MiB.")
     try:
         document = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -37,6 +40,10 @@ def import_definition(workspace: Workspace, arguments: ImportDefinition) -> Impo
         raise Refusal("A definition is a JSON object. To import several clusters, wrap them in `definitions`.")
     recorded = arguments.model_dump(exclude={"definition"}, exclude_none=True)
     kind = document.get("kind") or _kind_by_shape(document)
+    if "cfg" in document and "members" not in document:
+        return _import_graph(workspace, document, arguments, recorded)
+    if arguments.behavior_id and kind in ("mistudio.cluster-bundle", "mistudio.cluster-definition"):
+        raise Refusal("`behavior_id` is for circuits. Leave it out.")
     if kind == "mistudio.cluster-bundle":
         return _import_clusters(workspace, parse(ClusterBundle, document).definitions, arguments.sae_id, recorded)
     if kind == "mistudio.cluster-definition":
@@ -44,6 +51,19 @@ def import_definition(workspace: Workspace, arguments: ImportDefinition) -> Impo
     if arguments.sae_id:
         raise Refusal("`sae_id` is for clusters. A circuit is bound afterwards, with update_circuit.")
     return _import_circuit(workspace, parse(CircuitDefinition, document), recorded)
+
+
+def _import_graph(workspace: Workspace, document: Json, arguments: ImportDefinition, recorded: Json) -> Imported:
+    if not arguments.behavior_id or arguments.sae_id:
+        raise Refusal("A MIB graph names neither its model nor its task. Give `behavior_id`, and no `sae_id`.")
+    behavior = workspace.catalog.get(BehaviorRecord, arguments.behavior_id)
+    parts, notes = from_mib(document, workspace.catalog.get(ModelRecord, behavior.model_id))
+    about = {"name": f"MIB graph for {behavior.name[:80]}", "behavior_id": behavior.id}
+    record = draft_circuit(workspace, CreateCircuit.model_validate(about | parts))
+    record.arguments = recorded
+    workspace.catalog.put(record)
+    circuit = Circuit(workspace, record)
+    return Imported(circuit=show(circuit, notes), next=circuit.next_step)
 
 
 def _kind_by_shape(document: Json) -> str | None:
@@ -62,7 +82,7 @@ def _read(workspace: Workspace, source: str) -> bytes:
     if path is None or not path.is_file():
         raise workspace.not_found(source)
     with path.open("rb") as file:
-        return file.read(MAX_BYTES + 1)
+        return file.read(MAX_GRAPH_BYTES + 1)
 
 
 def _import_circuit(workspace: Workspace, definition: CircuitDefinition, arguments: Json) -> Imported:
@@ -83,6 +103,8 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
         if not member.features and (profile := catalog.get_if_present(ClusterRecord, member.cluster_profile_id)):
             structure.members[number] = from_profile(profile, member)
     record = new_record(structure, found[0].model_id if found else None, arguments)
+    if behavior_id := arguments.get("behavior_id"):
+        record.behavior_id = behavior_of_model(workspace, behavior_id, record.model_id or "an unknown model").id
     catalog.put(record)
     circuit = Circuit(workspace, record)
     notes = ["Its faithfulness is a claim until this copy is tested."] if definition.faithfulness else []

@@ -6,6 +6,7 @@ from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.pictures.layout import Point
 from mistudio_mcp.circuits.pictures.text import Facts, figure
 from mistudio_mcp.graph.evidence import CLAIMED, NOT_VALIDATED, UNDECIDED, Rung
+from mistudio_mcp.graph.standing import Attempt
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Arrow:
     def tip(self) -> list[Point]:
         """Its outline, around the point at which the edge ends."""
         reach = 3 + self.width / 2
-        if self.style.is_barred:
+        if self.link.sign < 0 and (self.style.is_barred or self.link.subject):
             return [(-4, -reach - 3), (-8, -reach - 3), (-8, reach + 3), (-4, reach + 3)]
         return [(0, 0), (-10, -reach), (-10, reach)]
 
@@ -67,11 +68,16 @@ class Arrow:
         return [f"{layer}.{number}" for layer, number in link.measured().heads_between(link.edge.up, link.edge.down)]
 
     @property
+    def tally(self) -> str:
+        view = self.link.tally.view
+        return f"{view.passes}/{view.tests}" * (view.tests > 1)
+
+    @property
     def tag(self) -> str:
-        link, tally, across = self.link, self.link.tally.view, None
+        link, across = self.link, None
         if self.crosses:
             across = f"head {self._heads[0]}{'' if link.head_shares else '?'}" if self._heads else "attention"
-        return " ".join(filter(None, [link.edge.port, across, f"{tally.passes}/{tally.tests}" * (tally.tests > 1)]))
+        return " ".join(filter(None, [link.edge.port, across, self.tally]))
 
     @property
     def _attention_facts(self) -> Facts:
@@ -92,6 +98,9 @@ class Arrow:
         facts += [("Tally", f"{link.tally} on {link.validation.subject.title}")] if link.validation else []
         facts.append(("Type", link.type + ", inhibitory" * (link.standing.sign == -1)))
         facts += [("Into", link.edge.port)] if link.edge.port else []
+        facts += [("Acts at", ", ".join(f"{role} {share:.0%}" for role, share in link.roles.items()))] * bool(
+            link.roles
+        )
         facts += self._attention_facts if self.crosses else []
         if link.claimed_rung:
             facts.append(
@@ -106,23 +115,32 @@ class Arrow:
             pmi = f"PMI {figure(stats.pmi)}{given_token} over {figure(stats.support, ',')} tokens"
             facts.append(("Co-firing", f"{pmi}; held-out: {heldout}"))
         if gradient := link.attribution:
-            score, controls = (figure(gradient.details[key]) for key in ("score", "control_threshold"))
-            facts.append(
-                ("Attribution", f"{score} against {controls} for controls; {gradient.details['reason'] or 'supported'}")
+            estimate = gradient.details
+            scale = (
+                " of the behaviour" if link.roles else f" against {figure(estimate['control_threshold'])} for controls"
             )
+            facts.append(("Attribution", f"{figure(estimate['score'])}{scale}; {estimate['reason'] or 'supported'}"))
         draws = set()
         for attempt in link.standing.at(Rung.VALIDATED):
-            test = attempt.details
-            share, tokens = ("head", "the linked tokens") if self.crosses else ("direct", "the upstream one's tokens")
-            change = "drop" if attempt.sign > 0 else "rise"
-            corrected = f"; q = {figure(test['q_value'], '.2g')}" if "q_value" in test else ""
-            outcome = (
-                f"{link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])} against a null of "
-                f"{figure(test['null_threshold'])}{corrected}; a {change} in {test['sign_consistency']:.0%} of "
-                f"{test['n_prompts']} prompts; "
-                f"{share} share {figure(test[f'{share}_share'], '.0%')}; the downstream unit fires on "
-                f"{test['cofire_rate']:.0%} of {tokens}; {attempt.source_id}"
+            facts.append(
+                ("The same intervention again" if attempt.draw in draws else "Intervention", self._outcome(attempt))
             )
-            facts.append(("The same intervention again" if attempt.draw in draws else "Intervention", outcome))
             draws.add(attempt.draw)
         return facts
+
+    def _outcome(self, attempt: Attempt) -> str:
+        test = attempt.details
+        share, tokens = ("head", "the linked tokens") if self.crosses else ("direct", "the upstream one's tokens")
+        null = "" if test["null_threshold"] is None else f" against a null of {figure(test['null_threshold'])}"
+        share_that_agrees = f"{test['sign_consistency']:.0%} of {test['n_prompts']} prompts"
+        parts = [
+            f"{self.link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])}{null}",
+            f"q = {figure(test['q_value'], '.2g')}" if "q_value" in test else None,
+            f"a {'drop' if attempt.sign > 0 else 'rise'} in {share_that_agrees}",
+            f"{share} share {figure(test[f'{share}_share'], '.0%')}" if self.link.edge.joins_units else None,
+            None
+            if test["cofire_rate"] is None
+            else f"the downstream unit fires on {test['cofire_rate']:.0%} of {tokens}",
+            attempt.source_id,
+        ]
+        return "; ".join(filter(None, parts))

@@ -1,7 +1,8 @@
-"""Placing a layered graph: one column a site, in pixels.
+"""Placing a layered graph across its layers, in pixels.
 
-An edge that skips a column passes through a lane of its own source there, and so never behind a node.
-Each column is then ordered by the mean height of its neighbours, in a few sweeps (Sugiyama's heuristic).
+An edge that skips a layer passes through a lane of its own source there, and so never behind a node. In a few sweeps,
+each layer is ordered by the mean place of its neighbours (Sugiyama's heuristic), and moved as near to that as its nodes
+can get without touching.
 """
 
 from collections import defaultdict
@@ -10,75 +11,79 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-NODE_WIDTH, NODE_HEIGHT, LANE_HEIGHT = 200, 52, 2
-ROW_GAP, COLUMN_GAP = 10, 170
-SWEEPS = 6
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+SWEEPS = 8
 
 Point = tuple[float, float]
-_Slot = tuple[int, int]
-"""A node and a column. It is a lane unless that is the node's own column."""
+Slot = tuple[int, int]
+"""A node and a layer. It is a lane unless that is the node's own layer."""
+
+
+@dataclass(frozen=True)
+class Spot:
+    """What a node needs."""
+
+    layer: int
+    """They count from 0, without gaps."""
+    breadth: float
+    """With the gap to its neighbours."""
+    band: int = 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    width: float
-    height: float
-    columns: dict[int, float]
-    """The left side of each layer's column."""
-    corners: list[Point]
-    """The top left of each node."""
-    curves: list[list[Point]]
-    """Each edge as a start followed by cubic Bezier segments of three points."""
+    bounds: list[float]
+    """Between the bands, from 0 to the end of the last."""
+    centres: dict[Slot, float]
+    routes: list[list[Slot]]
+    """Of each edge, its ends included."""
 
 
-def arrange(layers: Sequence[int], edges: Sequence[tuple[int, int]]) -> Layout:
-    """`layers` has the layer of each node, and `edges` the indices of the nodes that they join."""
-    column_of = {layer: column for column, layer in enumerate(sorted(set(layers)))}
-    home = [column_of[layer] for layer in layers]
-    routes = [[*((up, column) for column in range(home[up], home[down])), (down, home[down])] for up, down in edges]
-    slots = dict.fromkeys([*enumerate(home), *(slot for route in routes for slot in route)])
-    columns = [[slot for slot in slots if slot[1] == column] for column in column_of.values()]
-    neighbours: dict[_Slot, list[_Slot]] = defaultdict(list)
+def arrange(spots: Sequence[Spot], edges: Sequence[tuple[int, int]], lane: float, least: Sequence[float]) -> Layout:
+    """`lane` is the breadth of a lane, and `least` that of each band."""
+    home = [spot.layer for spot in spots]
+    routes = [[*((up, layer) for layer in range(home[up], home[down])), (down, home[down])] for up, down in edges]
+    cells: dict[tuple[int, int], list[Slot]] = defaultdict(list)
+    for slot in dict.fromkeys([*enumerate(home), *(slot for route in routes for slot in route)]):
+        cells[slot[1], spots[slot[0]].band].append(slot)
+    neighbours: dict[Slot, dict[Slot, None]] = defaultdict(dict)
     for first, second in (step for route in routes for step in pairwise(route)):
-        neighbours[first].append(second)
-        neighbours[second].append(first)
+        neighbours[first][second] = neighbours[second][first] = None
 
-    def span(slot: _Slot) -> int:
-        return (NODE_HEIGHT if home[slot[0]] == slot[1] else LANE_HEIGHT) + ROW_GAP
+    def breadth(slot: Slot) -> float:
+        return spots[slot[0]].breadth if home[slot[0]] == slot[1] else lane
 
-    height = max(sum(map(span, column)) for column in columns)
-    centre: dict[_Slot, float] = {}
+    breadths = list(least)
+    for (_, band), slots in cells.items():
+        breadths[band] = max(breadths[band], sum(map(breadth, slots)))
+    bounds, centres = np.cumsum([0, *breadths]).tolist(), dict[Slot, float]()
 
-    def stack(column: list[_Slot]) -> None:
-        slack = (height - sum(map(span, column))) / len(column)
-        top = 0.0
-        for slot in column:
-            centre[slot] = top + (span(slot) + slack) / 2
-            top += span(slot) + slack
+    def place(slots: list[Slot], band: int, wanted: Sequence[float]) -> None:
+        sizes = np.array(list(map(breadth, slots)))
+        packed = sizes.cumsum() - sizes / 2
+        starts = isotonic_regression(wanted - packed).x.clip(bounds[band], bounds[band + 1] - sizes.sum())
+        centres.update(zip(slots, (starts + packed).tolist(), strict=True))
 
-    def pull(slot: _Slot, side: int) -> float:
-        return fmean([centre[other] for other in neighbours[slot] if other[1] == slot[1] + side] or [centre[slot]])
+    def pull(slot: Slot, band: int, side: int) -> float:
+        near = [other for other in neighbours[slot] if other[1] == slot[1] + side and spots[other[0]].band == band]
+        return fmean([centres[other] for other in near] or [centres[slot]])
 
-    for column in columns:
-        stack(column)
+    for (_, band), slots in cells.items():
+        place(slots, band, np.linspace(bounds[band], bounds[band + 1], 2 * len(slots) + 1)[1::2].tolist())
     for side in (1, -1) * (SWEEPS // 2):
-        for column in columns[::-side]:
-            column[:] = [slot for _, slot in sorted((pull(slot, side), slot) for slot in column)]
-            stack(column)
+        for layer, band in sorted(cells)[::-side]:
+            wanted, slots_in_order = zip(
+                *sorted((pull(slot, band, side), slot) for slot in cells[layer, band]), strict=True
+            )
+            place(list(slots_in_order), band, wanted)
+    return Layout(bounds, centres, routes)
 
-    left = [column * (NODE_WIDTH + COLUMN_GAP) for column in column_of.values()]
 
-    def curve(route: list[_Slot]) -> list[Point]:
-        stops = [(left[slot[1]] + x, centre[slot]) for slot in route for x in (0, NODE_WIDTH)][1:-1]
-        points: list[Point] = [stops[0]]
-        for (x0, y0), (x1, y1) in pairwise(stops):
-            points += [((x0 + x1) / 2, y0), ((x0 + x1) / 2, y1), (x1, y1)]
-        return points
-
-    return Layout(
-        width=left[-1] + NODE_WIDTH,
-        height=height,
-        columns={layer: left[column] for layer, column in column_of.items()},
-        corners=[(left[column], centre[node, column] - NODE_HEIGHT / 2) for node, column in enumerate(home)],
-        curves=[curve(route) for route in routes],
-    )
+def through(stops: Sequence[Point]) -> list[Point]:
+    """A start followed by cubic Bezier segments of three points, level at every stop."""
+    points = [stops[0]]
+    for (x0, y0), (x1, y1) in pairwise(stops):
+        points += [((x0 + x1) / 2, y0), ((x0 + x1) / 2, y1), (x1, y1)]
+    return points

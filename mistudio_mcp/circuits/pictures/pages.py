@@ -46,7 +46,7 @@ def _render(template: str, scene: Scene, **options: Any) -> bytes:
         loader=PackageLoader(__package__), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options
     )
     environment.filters.update(figure=figure, quoted=quoted, visible=visible, path=_path, null_plot=_null_plot)
-    return environment.get_template(template).render(scene=scene, sizes=layout).encode()
+    return environment.get_template(template).render(scene=scene).encode()
 
 
 def write_html(scene: Scene) -> bytes:

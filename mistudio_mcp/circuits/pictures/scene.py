@@ -1,58 +1,33 @@
 """What every picture of a circuit shows, in one wording and one set of styles."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
-from rich.cells import chop_cells
+import numpy as np
 
+from mistudio_mcp.assets.models.lexicon import lexicon_of
+from mistudio_mcp.behaviors.drafting import load_behavior
+from mistudio_mcp.behaviors.roles import role_by_token, roles_of
 from mistudio_mcp.capture.view import SHOWN_TOKENS, interleaved
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.pictures.arrows import STYLES, Arrow
+from mistudio_mcp.circuits.pictures.boxes import Box
 from mistudio_mcp.circuits.pictures.crossings import Crossing, strongest_crossings
-from mistudio_mcp.circuits.pictures.layout import arrange
-from mistudio_mcp.circuits.pictures.text import Facts, figure, quoted, visible
+from mistudio_mcp.circuits.pictures.plates import Plate, by_layer
+from mistudio_mcp.circuits.pictures.role_plate import Sample, by_role
+from mistudio_mcp.circuits.pictures.text import Facts, figure, visible
 from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.circuits.views import top_tokens
 from mistudio_mcp.features.examples import Excerpt, top_examples
-from mistudio_mcp.graph.evidence import CLAIMED, disclosure, faithfulness_outcome, language_warning
-from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.evidence import CLAIMED, PATH_DISCLOSURE, disclosure, faithfulness_outcome, language_warning
+from mistudio_mcp.graph.nodes import OUTPUT
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.records import ManifestRecord
+from mistudio_mcp.store.records import BehaviorRecord, ManifestRecord
 
-LINE_CELLS = 27
 EXAMPLES = 6
+SEARCHED_EXAMPLES = 50
 THINNEST, THICKEST = 1.2, 5.5
-
-
-@dataclass(frozen=True)
-class Box:
-    member: Member
-    tokens: list[str]
-
-    @property
-    def title(self) -> str:
-        node = self.member.node
-        return f"{node.layer}: cluster of {len(node.indices)}" if node.cluster_id else self.member.title
-
-    @property
-    def name(self) -> str:
-        return visible(self.member.label or "") or quoted(self.tokens)
-
-    @property
-    def lines(self) -> list[str]:
-        """The name as it fits in a box."""
-        lines = chop_cells(self.name, LINE_CELLS)
-        if len(lines) > 1 and (cut := lines[0].rfind(" \u201c" if not self.member.label else " ")) > 0:
-            lines = [self.name[:cut], *chop_cells(self.name[cut + 1 :], LINE_CELLS)]
-        return lines if len(lines) <= 2 else [lines[0], f"{lines[1][:-1]}\u2026"]
-
-
-def _heading(node: Node) -> str:
-    return (
-        node.kind if node.kind in ("embed", "output") else f"{'layer' if node.dictionary else node.kind} {node.layer}"
-    )
 
 
 def effect_of(link: Link) -> float | None:
@@ -64,24 +39,40 @@ class Scene:
         self.circuit = circuit
         self.name, self.claim = visible(circuit.about.name), visible(claim_of(circuit))
         self.nodes = [Box(member, self._tokens(member)) for member in circuit.members]
-        self.largest_effect = max((abs(effect_of(link) or 0) for link in circuit.links), default=0)
+        self.largest_effect = max(map(self._size, circuit.links), default=0)
         self.arrows = [
             Arrow(link, link.connection.up, link.connection.down, self._width(link)) for link in circuit.links
         ]
         # The best evidence is drawn last, on top.
         self.arrows.sort(key=lambda arrow: (-STYLES.index(arrow.style), arrow.width))
         self.styles = [style for style in STYLES if any(arrow.style == style for arrow in self.arrows)]
-        sites = sorted({member.node.site for member in circuit.members}, key=lambda site: site.order)
-        columns = [sites.index(member.node.site) for member in circuit.members]
-        self.layout = arrange(columns, [(arrow.up, arrow.down) for arrow in self.arrows])
-        self.headings = {column: _heading(m.node) for column, m in zip(columns, circuit.members, strict=True)}
+        self.behavior = circuit.workspace.catalog.get_if_present(BehaviorRecord, circuit.record.behavior_id)
+
+    @cached_property
+    def plate(self) -> Plate:
+        if not self.behavior or not any(link.edge.down == OUTPUT for link in self.circuit.links):
+            return by_layer(self.nodes, self.arrows)
+        behavior = load_behavior(self.circuit.workspace, self.behavior)
+        lexicon = lexicon_of(self.circuit.workspace, self.behavior.model_id)
+        item = max(behavior.items[:SEARCHED_EXAMPLES], key=lambda own: len(set(role_by_token(own))))
+        tokens = [lexicon.vocabulary[token] * bool(lexicon.decode(np.array([token]))) for token in item.prompt]
+        answer, *distractor = (
+            "".join(lexicon.vocabulary[t] for t in own) for own in (item.answers[0], *item.distractors[:1])
+        )
+        sample = Sample(tokens, role_by_token(item), answer, next(iter(distractor), None))
+        return by_role(self.nodes, self.arrows, sample, roles_of(behavior))
 
     def _tokens(self, member: Member) -> list[str]:
         lists = [top_tokens(self.circuit, member, feature) for feature in member.features]
-        return interleaved(lists, SHOWN_TOKENS)
+        return interleaved(lists, SHOWN_TOKENS) or member.top_tokens or []
+
+    def _size(self, link: Link) -> float:
+        """On a behaviour, an estimate is on the scale of an effect and stands in for it."""
+        return abs((link.strength if link.roles else effect_of(link)) or 0)
 
     def _width(self, link: Link) -> float:
-        return THINNEST + (THICKEST - THINNEST) * abs(effect_of(link) or 0) / max(self.largest_effect, 0.1)
+        share = self._size(link) / max(self.largest_effect, 0.1)
+        return THINNEST + (THICKEST - THINNEST) * share
 
     @property
     def verdict(self) -> str:
@@ -96,7 +87,9 @@ class Scene:
     def width_legend(self) -> str:
         if not self.largest_effect:
             return "No effect has been measured."
-        return f"Width shows the measured effect size, up to {self.largest_effect:.2f}."
+        is_estimated = any(link.roles and not link.validation for link in self.circuit.links)
+        measure = "effect size, or if untested its estimate" if is_estimated else "measured effect size"
+        return f"Width shows the {measure}, up to {self.largest_effect:.2f}."
 
     @cached_property
     def examples(self) -> list[list[Excerpt]]:
@@ -118,6 +111,11 @@ class Scene:
         facts = [
             ("Evidence", ", ".join([self.verdict, *circuit.rung_manifest_ids])),
             ("Claim", self.claim),
+            *(
+                [("Behaviour", f"{self.behavior.name}; {self.behavior.metric} on {self.behavior.n_examples} examples")]
+                if self.behavior
+                else []
+            ),
             ("Size", f"{len(self.nodes)} members, {len(self.arrows)} edges"),
             ("Model", " ".join(filter(None, [model.hf_id, model.revision or model.fingerprint])) or "not named"),
             *(
@@ -150,7 +148,9 @@ class Scene:
             )
         if warning := language_warning(f"{about.name} {about.narrative or ''}", circuit.rung):
             facts.append(("Wording", warning))
-        if all(member.node.is_unit for member in circuit.members):
+        if any(link.validation and link.validation.subject.behavior_id for link in circuit.links):
+            facts.append(("Limit", PATH_DISCLOSURE))
+        elif circuit.has_only_units:
             facts.append(("Limit", disclosure(link.edge.positions for link in circuit.links)))
         return facts
 
@@ -162,7 +162,7 @@ def _faithfulness_facts(circuit: Circuit) -> Facts:
         failed = f"; failed: {', '.join(trial.shown['failed_manifests'])}" * bool(trial.tally.against)
         test = _described(trial.shown, trial.manifest.id)
         facts.append(("Faithfulness", f"{trial.shown['outcome']} on {trial.subject.title}: {test}"))
-        facts.append(("Attempts", f"{trial.tally} on these features{failed}"))
+        facts.append(("Attempts", f"{trial.tally} on this circuit{failed}"))
     deciding = {trial.manifest.id for trial in circuit.trials}
     for other in (test for test in circuit.faithfulness_tests if test.source_id not in deciding):
         outcome = faithfulness_outcome(other.vote == "pass" if other.vote else None)

@@ -7,7 +7,7 @@ TOOLS = [
     quick_tool(
         "build_circuit_from_discovery",
         "Build a circuit from a run",
-        "Make a circuit of a run's validated edges, or of those you choose. All their evidence comes along, "
+        "Make a circuit of a trace, of a mined run's validated edges, or of those you choose. Evidence comes along, "
         "failures included.",
         building.build,
         hints(idempotent=False),
@@ -46,8 +46,8 @@ TOOLS = [
     job_tool(
         "run_circuit_faithfulness",
         "Test a circuit's faithfulness",
-        "Ablate a circuit's lower members, and everything but them, to measure how necessary and sufficient they "
-        "are for its top members, against random feature sets. With every edge at rung 2, a pass earns rung 3. A job.",
+        "Ablate a circuit, and everything but it, to measure how necessary and sufficient it is for its behaviour or "
+        "else its top members, against random controls. With every edge at rung 2, a pass earns rung 3. A job.",
         RunFaithfulness,
         FaithfulnessResult,
         CIRCUITS,

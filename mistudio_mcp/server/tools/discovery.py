@@ -1,8 +1,19 @@
 from mistudio_mcp.discovery import results, schemas
+from mistudio_mcp.discovery.tracing.schemas import TraceBehavior
 from mistudio_mcp.server.tool import CIRCUITS, READS, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 
 TOOLS = [
+    job_tool(
+        "trace_behavior",
+        "Trace a behaviour",
+        "Find how the model does a task: the smallest circuit of heads and MLPs, neurons or features that keeps the "
+        "behaviour, scored on held-out examples. It needs no capture. Its edges are estimates until validated. "
+        "A job of minutes.",
+        TraceBehavior,
+        schemas.TraceResult,
+        CIRCUITS,
+    ),
     job_tool(
         "run_circuit_discovery",
         "Discover candidate edges",
@@ -17,8 +28,8 @@ TOOLS = [
     quick_tool(
         "get_discovery_results",
         "Read a discovery run",
-        "Read a run's report and page through its candidates (lag 0 unless attention_mediated), with their evidence. "
-        "Describe a candidate only in its rung_language. Without a run_id, list the runs.",
+        "Read the report of a run or trace, and page through its edges (if mined, lag 0 unless attention_mediated). "
+        "Describe one only in its rung_language. Without a run_id, list the runs.",
         results.get_results,
         READS,
         CIRCUITS,

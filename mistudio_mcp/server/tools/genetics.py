@@ -15,7 +15,7 @@ TOOLS = [
     job_tool(
         "screen_components",
         "Screen for components",
-        "Find the heads, MLPs or features that matter to a behaviour: rank all by gradients, then ablate the top ones. "
+        "Find the heads, MLPs, neurons or features that matter to a behaviour: rank by gradients, ablate the top ones. "
         "A job.",
         schemas.Screen,
         results.ScreenResult,

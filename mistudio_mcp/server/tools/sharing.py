@@ -15,8 +15,8 @@ TOOLS = [
     quick_tool(
         "export_circuit_definition",
         "Export a circuit",
-        "Write a circuit as a miStudio circuit definition, with its evidence and what is needed to find the same "
-        "model and SAEs elsewhere.",
+        "Write a circuit as a miStudio definition, with its evidence and what identifies its model and SAEs, or as a "
+        "MIB graph.",
         exporting.export_definition,
         ADDS,
         CIRCUITS,
@@ -33,7 +33,7 @@ TOOLS = [
     quick_tool(
         "import_circuit_definition",
         "Import a definition",
-        "Import a miStudio circuit definition, or a cluster definition or bundle as cluster profiles. Its rungs are "
+        "Import a miStudio circuit or a MIB graph, or a cluster definition or bundle as cluster profiles. Rungs are "
         "claims until measured here. If its SAEs are unknown it is kept whole, and says how to bind them.",
         importing.import_definition,
         hints(idempotent=False),

@@ -1,0 +1,42 @@
+"""A behaviour's one split into halves. It follows from the examples alone, so no seed or order moves it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from mistudio_mcp.behaviors.schemas import LEAST_TO_SPLIT, Behavior
+from mistudio_mcp.schema import digest
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each half is a list of groups, in an order that is as good as random. A group holds examples that say the same: a
+    prompt and its mirror image, or one prompt with several counterfactuals."""
+
+    fitting: list[list[int]]
+    heldout: list[list[int]]
+
+    @classmethod
+    def of(cls, behavior: Behavior) -> "Split":
+        """With too few examples, none is held out."""
+        groups, first = DisjointSet(range(len(behavior.items))), dict[str, int]()
+        pairs = [digest(sorted([item.prompt, item.counterfactual or item.prompt])) for item in behavior.items]
+        for number, (item, pair) in enumerate(zip(behavior.items, pairs, strict=True)):
+            for key in (pair, digest(item.prompt)):
+                groups.merge(number, first.setdefault(key, number))
+        content = [(pair, item.prompt, item.answers) for pair, item in zip(pairs, behavior.items, strict=True)]
+        ordered = [sorted(group, key=content.__getitem__) for group in groups.subsets()]
+        ordered.sort(key=lambda group: content[group[0]])
+        cut = (len(ordered) + 1) // 2 if len(behavior.items) >= LEAST_TO_SPLIT else len(ordered)
+        return cls(ordered[:cut], ordered[cut:])
+
+
+def examples_in(groups: list[list[int]]) -> list[int]:
+    return [number for group in groups for number in group]
+
+
+def heldout_sample(behavior: Behavior, n: int, rng: np.random.Generator) -> Behavior:
+    """At most one example of each group, since a test takes its examples to be independent."""
+    groups = Split.of(behavior).heldout
+    return behavior.subset([int(rng.choice(groups[number])) for number in rng.permutation(len(groups))[:n]])

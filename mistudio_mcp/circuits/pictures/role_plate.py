@@ -1,0 +1,179 @@
+"""The plate of a circuit for a behaviour: roles across, depth upward, and an example prompt underneath.
+
+A node stands above each role at which it writes. An edge into a head's k or v, or between neurons or features, can
+lead from one role to a later one.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from rich.cells import cell_len, chop_cells
+
+from mistudio_mcp.circuits.pictures.arrows import Arrow
+from mistudio_mcp.circuits.pictures.boxes import Box
+from mistudio_mcp.circuits.pictures.layout import Spot, arrange, through
+from mistudio_mcp.circuits.pictures.plates import TIP, Caption, Frame, Plate, Stroke, fill_of
+from mistudio_mcp.circuits.pictures.text import quoted, visible
+from mistudio_mcp.drawing import INK, MUTED
+from mistudio_mcp.graph.evidence import Rung
+from mistudio_mcp.graph.nodes import Node
+
+MOST_EDGES, MOST_BETWEEN_UNITS = 80, 40
+"""Drawn. More can't be followed by eye."""
+COMPONENT, UNIT = (58, 28), (168, 46)
+"""Width and height."""
+GAP, ROW_GAP, LANE = 16, 38, 9
+PORTS = {"q": -0.3, "k": 0, "v": 0.3, None: 0}
+"""Where they lie, as a share of the width."""
+CELL, PROMPT_CELLS, UNIT_CELLS, FOOT = 7.3, 26, 29, 52
+ANYWHERE = "any position"
+
+Place = tuple[int, str]
+"""A box and a role."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An example of the behaviour."""
+
+    tokens: list[str]
+    roles: list[str]
+    answer: str
+    distractor: str | None
+
+
+def _chosen(arrows: Sequence[Arrow], most: int) -> list[int]:
+    def merit(number: int) -> tuple[bool, float]:
+        return arrows[number].link.rung == Rung.VALIDATED, abs(arrows[number].link.strength or 0)
+
+    return sorted(sorted(range(len(arrows)), key=merit, reverse=True)[:most])
+
+
+def _ends(arrows: Sequence[Arrow], order: Sequence[str]) -> list[tuple[Place, Place]]:
+    """Without a trace's roles for every edge, none is used."""
+    if not all(arrow.link.roles for arrow in arrows):
+        return [((arrow.up, ANYWHERE), (arrow.down, ANYWHERE)) for arrow in arrows]
+    acts_at = [max(arrow.link.roles, key=arrow.link.roles.__getitem__) for arrow in arrows]
+    writes: dict[int, Counter[str]] = defaultdict(Counter)
+    for arrow, role in zip(arrows, acts_at, strict=True):
+        writes[arrow.up].update({role: abs(arrow.link.strength or 0)})
+
+    def arrives_at(arrow: Arrow, role: str) -> str:
+        edge, later = arrow.link.edge, order[order.index(role) :] if role in order else order
+        if edge.down.kind == "output":
+            return "last"
+        stays = (
+            edge.up.is_component
+            and edge.down.is_component
+            and edge.port in ("q", None)
+            and (edge.port or edge.down.kind == "mlp")
+        )
+        return role if stays else next((own for own, _ in writes[arrow.down].most_common() if own in later), role)
+
+    return [
+        ((arrow.up, role), (arrow.down, arrives_at(arrow, role))) for arrow, role in zip(arrows, acts_at, strict=True)
+    ]
+
+
+def _bands(sample: Sample, used: set[str]) -> list[tuple[str, str]]:
+    """Each has a role and its words. A role that the example lacks comes before the last."""
+    if ANYWHERE in used:
+        return [(ANYWHERE, "".join(sample.tokens))]
+    runs = groupby(zip(sample.roles, sample.tokens, strict=True), key=lambda pair: pair[0])
+    *bands, last = ((role, "".join(token for _, token in run)) for role, run in runs)
+    return [*bands, *((role, "") for role in sorted(used - {*sample.roles})), last]
+
+
+def _cut(text: str, cells: int) -> str:
+    return text if cell_len(text) <= cells else f"{chop_cells(text, cells - 1)[0]}\u2026"
+
+
+def _ending(text: str, cells: int) -> str:
+    return _cut(visible(text).strip()[::-1], cells)[::-1]
+
+
+def _title(node: Node) -> str:
+    titles = {"head": f"{node.layer}.{node.index}", "mlp": f"MLP {node.layer}", "error": f"error {node.layer}"}
+    return titles.get(
+        node.kind, node.kind if node.is_component else f"{node.kind} {node.layer}.{node.cluster_id or node.index}"
+    )
+
+
+def _size(node: Node) -> tuple[int, int]:
+    return COMPONENT if node.is_component or node.kind == "error" else UNIT
+
+
+def _captions(box: Box, x: float, top: float, ports: set[str]) -> list[Caption]:
+    node = box.member.node
+    width, height = _size(node)
+    if (width, height) == UNIT:
+        lines = [_cut(text, UNIT_CELLS) for text in (box.name, box.promotes and f"\u2192 {box.promotes}")]
+        said = (Caption(x - width / 2 + 5, top + 23 + 13 * n, line, 9) for n, line in enumerate(lines))
+        return [Caption(x - width / 2 + 5, top + 10, _cut(_title(node), UNIT_CELLS), 9, MUTED), *said]
+    letters = (Caption(x + PORTS[port] * width, top + height - 6, port, 8, MUTED, True) for port in sorted(ports))
+    return [Caption(x, top + (10 if ports else height / 2), _title(node), 11, INK, True, node.kind == "head"), *letters]
+
+
+def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: Sample, order: Sequence[str]) -> Plate:
+    """`order` has the behaviour's roles."""
+    nodes = [box.member.node for box in boxes]
+    drawn = _chosen(arrows, MOST_EDGES if all(node.is_component for node in nodes) else MOST_BETWEEN_UNITS)
+    every_ends = _ends(arrows, order)
+    ends = [every_ends[number] for number in drawn]
+    places = list(dict.fromkeys(place for both in ends for place in both))
+    bands = _bands(sample, {role for _, role in places})
+    band_of = {role: number for number, (role, _) in enumerate(bands)}
+    sites = sorted({nodes[box].site for box, _ in places}, key=lambda site: site.order)
+    spots = [Spot(sites.index(nodes[box].site), _size(nodes[box])[0] + GAP, band_of[role]) for box, role in places]
+    words = [_ending(text, PROMPT_CELLS * (3 if len(bands) == 1 else 1)) for _, text in bands]
+    least = [GAP + CELL * max(cell_len(text), len(role)) for (role, _), text in zip(bands, words, strict=True)]
+    for band, count in Counter(spot.band for spot in spots).items():
+        least[band] = max(least[band], min(420, 40 * count))
+    layout = arrange(spots, [(places.index(up), places.index(down)) for up, down in ends], LANE, least)
+
+    heights = [max(_size(nodes[box])[1] for box, _ in places if nodes[box].site == site) for site in sites]
+    tops = [20 + sum(heights[layer + 1 :]) + ROW_GAP * (len(sites) - layer - 1) for layer in range(len(sites))]
+    bottom = tops[0] + heights[0] + 12
+
+    def frame(number: int) -> Frame:
+        box, layer = places[number][0], spots[number].layer
+        (width, height), x = _size(nodes[box]), layout.centres[number, layer]
+        ports = {arrows[n].link.edge.port for n, (_, down) in zip(drawn, ends, strict=True) if down == places[number]}
+        captions = _captions(boxes[box], x, tops[layer], {port for port in ports if port})
+        return Frame(box, x - width / 2, tops[layer], width, height, fill_of(nodes[box]), captions)
+
+    def stroke(number: int, route: Sequence[tuple[int, int]]) -> Stroke:
+        arrow, (width, height) = arrows[number], _size(nodes[arrows[number].down])
+        stops = [(tops[slot[1]] + y, layout.centres[slot]) for slot in route[:-1] for y in (heights[slot[1]], 0)][1:]
+        x, y = layout.centres[route[-1]] + PORTS[arrow.link.edge.port] * width, tops[route[-1][1]] + height
+        points = [(across, along) for along, across in through([*stops, (y + TIP, x)])]
+        tag = Caption(x, y + 2 * TIP, arrow.tally, 8, is_centred=True) if arrow.tally else None
+        tip = [(x + side, y - back) for back, side in arrow.tip]
+        return Stroke(number, points, tip, tag, 0.9 if arrow.link.rung == Rung.VALIDATED else 0.55)
+
+    frames, middles = list(map(frame, range(len(places)))), [(a + b) / 2 for a, b in pairwise(layout.bounds)]
+    captions = [Caption(x, bottom + 14, text, 12, INK, True) for x, text in zip(middles, words, strict=True)]
+    captions += [Caption(x, bottom + 32, role, 10, MUTED, True) for x, (role, _) in zip(middles, bands, strict=True)]
+    answer = quoted([_cut(sample.answer, 20)]) + (
+        f", not {quoted([_cut(sample.distractor, 20)])}" if sample.distractor else ""
+    )
+    for output in (own for own in frames if nodes[own.box].kind == "output"):
+        reach = CELL * cell_len(answer) / 2
+        captions.append(
+            Caption(max(reach, min(output.x + output.width / 2, layout.bounds[-1] - reach)), 8, answer, 11, INK, True)
+        )
+    remarks = [
+        "A node stands above the tokens at which it writes. A bar ends an edge that works against the behaviour."
+    ]
+    if len(drawn) < len(arrows):
+        left_out = len(boxes) - len({box for box, _ in places})
+        remarks.append(
+            f"{len(arrows) - len(drawn)} weaker edges and {left_out} nodes are not drawn, only listed in the page."
+        )
+    shaded = [
+        (layout.bounds[n] + 2, layout.bounds[n + 1] - layout.bounds[n] - 4) for n in {spot.band for spot in spots}
+    ]
+    strokes = list(map(stroke, drawn, layout.routes))
+    return Plate(layout.bounds[-1], bottom + FOOT, frames, strokes, captions, sorted(shaded), remarks)

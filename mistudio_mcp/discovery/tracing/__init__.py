@@ -1,0 +1,1 @@
+"""From a behaviour to a circuit."""

@@ -1,0 +1,49 @@
+"""What the neurons and features of a trace fire on, and what they promote."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mistudio_mcp.discovery.tracing.schemas import TracedNode
+from mistudio_mcp.experiments.contrast import Contrast
+from mistudio_mcp.graph.nodes import Node
+
+SHOWN = 4
+LEAST_SHARE = 0.25
+"""Of its peak, for a token to be named."""
+
+
+@torch.no_grad()
+def portraits(contrast: Contrast, nodes: Sequence[Node], vocabulary: Sequence[str]) -> list[TracedNode]:
+    """On the prompts and their counterfactuals, since a node may fire on those alone. A neuron counts with the sign of
+    its peak."""
+    scalars = [node for node in nodes if node.kind in ("neuron", "feature")]
+    if not scalars:
+        return [TracedNode(node=node) for node in nodes]
+    contrast.record(scalars)
+    sides = [
+        (own, own.at(None) & ~contrast.model.is_special(own.scorer.tokens)) for own in (contrast.own, contrast.donor)
+    ]
+    tokens, unembedding = (
+        torch.cat([own.scorer.tokens[is_word] for own, is_word in sides]),
+        contrast.model.unembedding(),
+    )
+
+    def spelled(ids: Tensor) -> list[str]:
+        return [vocabulary[token][:30] for token in list(dict.fromkeys(ids.tolist()))[:SHOWN]]
+
+    def portrait(node: Node) -> TracedNode:
+        values = torch.cat([own[node][is_word][:, 0] for own, is_word in sides])
+        peak = values[values.abs().argmax()]
+        strongest = (values * peak.sign()).sort(descending=True, stable=True)
+        direction = contrast.runner.coordinates.directions(node.dictionary or node.site, node.indices)[0] * peak.sign()
+        logits = unembedding @ direction.to(unembedding)
+        return TracedNode(
+            node=node,
+            top_tokens=spelled(tokens[strongest.indices[strongest.values > LEAST_SHARE * peak.abs()]]),
+            promotes=spelled(logits.topk(min(SHOWN, len(logits))).indices),
+            peak=float(peak),
+        )
+
+    return [portrait(node) if node in scalars else TracedNode(node=node) for node in nodes]

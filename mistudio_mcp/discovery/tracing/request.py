@@ -1,0 +1,59 @@
+"""Checks on a request for a trace."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mistudio_mcp.assets.nodes import sae_of_model
+from mistudio_mcp.behaviors.drafting import require_counterfactuals
+from mistudio_mcp.discovery.tracing.schemas import TraceBehavior
+from mistudio_mcp.discovery.tracing.view import TraceView
+from mistudio_mcp.errors import Refusal
+from mistudio_mcp.jobs.job import Admission
+from mistudio_mcp.schema import Json
+from mistudio_mcp.store.catalog import Catalog
+from mistudio_mcp.store.records import BehaviorRecord, ModelRecord, SaeRecord
+from mistudio_mcp.store.workspace import Workspace
+
+MOST_EDGES_IN_A_GRAPH = 20_000_000
+
+
+@dataclass(frozen=True)
+class Traced:
+    behavior: BehaviorRecord
+    model: ModelRecord
+    saes: list[SaeRecord]
+
+
+def resolve(catalog: Catalog, arguments: TraceBehavior) -> Traced:
+    behavior = catalog.get(BehaviorRecord, arguments.behavior_id)
+    model = catalog.get(ModelRecord, behavior.model_id)
+    if arguments.basis == "components":
+        require_counterfactuals(behavior, 'or use basis="neurons"')
+        if (n := 3 * (model.n_layers * model.n_heads) ** 2 // 2) > MOST_EDGES_IN_A_GRAPH:
+            raise Refusal(
+                f"This model has about {n:,} edges, and the most is {MOST_EDGES_IN_A_GRAPH:,}. Choose another `basis`."
+            )
+    if arguments.basis == "neurons" and model.n_neurons is not None and not any(model.n_neurons):
+        raise Refusal(f"{model.architecture} has no neurons that can be read. Choose another `basis`.")
+    return Traced(behavior, model, _saes(catalog, model, arguments) if arguments.basis == "features" else [])
+
+
+def _saes(catalog: Catalog, model: ModelRecord, arguments: TraceBehavior) -> list[SaeRecord]:
+    ids = arguments.sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
+    saes = sorted((sae_of_model(catalog, sae_id, model) for sae_id in dict.fromkeys(ids)), key=lambda sae: sae.layer)
+    if not saes:
+        raise Refusal(f'Model {model.id} has no SAE. Call register_sae or train_sae, or use basis="neurons".')
+    for one, other in pairwise(saes):
+        if one.layer == other.layer:
+            raise Refusal(f"SAEs {one.id} and {other.id} are both of layer {one.layer}. Give `sae_ids`, one a layer.")
+    return saes
+
+
+def admit(workspace: Workspace, arguments: TraceBehavior) -> Admission:
+    traced = resolve(workspace.catalog, arguments)
+    sae_ids = [sae.id for sae in traced.saes]
+
+    def evidence(result: Json) -> object:
+        return TraceView.load(workspace, result["run_id"]).result().model_dump(mode="json")
+
+    return Admission([traced.behavior.id, traced.model.id, *sae_ids], sae_ids, evidence=evidence)

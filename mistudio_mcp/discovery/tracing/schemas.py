@@ -1,0 +1,129 @@
+"""Arguments of a trace, what it reports, and what its manifest holds."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mistudio_mcp.behaviors.schemas import Item
+from mistudio_mcp.graph.claims import Edge, Port
+from mistudio_mcp.graph.components import ComponentGraph
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.schemas import CurvePoint
+from mistudio_mcp.schema import Arguments, Id, Metric, Model, Number, Seed, is_none
+from mistudio_mcp.store.manifests import Payload
+
+BasisName = Literal["components", "neurons", "features"]
+KIND = "trace"
+SCORES = "scores.npy"
+
+
+class TraceBehavior(Arguments):
+    behavior_id: Id
+    """From define_behavior. Best with 100 or more examples, each with a counterfactual."""
+    basis: BasisName = "components"
+    """components: edges between heads and MLPs. neurons need no SAE."""
+    sae_ids: Annotated[list[Id], Field(min_length=1, max_length=128)] | None = None
+    """For features, one a layer. Default: all of the model's."""
+    refine: bool = True
+    """Reorder the estimates by running circuits. It gives smaller ones, and takes longer."""
+    tolerance: float = Field(default=0.15, gt=0, lt=1)
+    """How far from 1 the circuit's faithfulness may be."""
+    max_edges: int = Field(default=200, ge=1, le=2000)
+    """The largest circuit."""
+    seed: Seed = 0
+    """For refining. It does not move the split."""
+
+    @model_validator(mode="after")
+    def _saes_go_with_features(self) -> Self:
+        if self.sae_ids and "basis" not in self.model_fields_set:
+            self.basis = "features"
+        if self.sae_ids and self.basis != "features":
+            raise ValueError('give `sae_ids` only with basis="features"')
+        return self
+
+
+class TraceReport(Model):
+    behavior_id: str
+    """What was traced."""
+    basis: BasisName
+    """As asked."""
+    n_edges: int
+    """In the chosen circuit."""
+    n_nodes: int
+    """The same, with embed, errors and output."""
+    size: int
+    """Its place on the curve."""
+    faithfulness: Number
+    """Of the chosen circuit, on held-out examples. 0 is the empty circuit, and 1 the whole model."""
+    faithfulness_interval: tuple[Number, Number] | None
+    """95%, over examples; null for one example."""
+    error: Number
+    """Its root mean square distance from the whole model, on the same scale."""
+    curve: list[CurvePoint]
+    """The same for other sizes."""
+    cpr: Number | None = Field(default=None, exclude_if=is_none)
+    """For components: MIB's area under the faithfulness curve. It rewards overshooting."""
+    cmd: Number | None = Field(default=None, exclude_if=is_none)
+    """For components: MIB's area under |1 - faithfulness|. 0 is best."""
+    error_share: Number | None = Field(default=None, exclude_if=is_none)
+    """For features: the part of the members' estimates, by magnitude, that lies in the error nodes."""
+    faithfulness_without_errors: Number | None = Field(default=None, exclude_if=is_none)
+    """For features: with the error nodes ablated too."""
+    faithfulness_of_errors_alone: Number | None = Field(default=None, exclude_if=is_none)
+    """For features: with no feature at all."""
+    m_full: Number
+    """The whole model's mean metric on those examples."""
+    m_empty: Number
+    """The empty circuit's."""
+    ablation: str
+    """What lies outside a circuit takes its `counterfactual` value, or without those `zero`."""
+    refined: bool
+    """False also if refining did not help on the fitting examples."""
+    in_sample: bool
+    """True if there were too few examples to hold some out."""
+    n_fitted: int
+    """Examples on which the circuit was chosen."""
+    n_scored: int
+    """Examples behind the curve."""
+    roles: list[str]
+    """In the order of a prompt."""
+    notes: list[str]
+    """What fell short."""
+
+
+class TracedEdge(Model):
+    up: Node
+    down: Node
+    port: Port | None
+    score: Number
+    """The estimate, as a share of m_full - m_empty."""
+    sign_consistency: Number
+    roles: dict[str, Number]
+    direct_share: Number | None = None
+    """Between features: the part that the skip connection carries."""
+
+    @property
+    def edge(self) -> Edge:
+        return Edge(self.up, self.down, self.port)
+
+
+class TracedNode(Model):
+    node: Node
+    top_tokens: list[str] = Field(default_factory=list)
+    promotes: list[str] | None = None
+    peak: Number | None = None
+    """A neuron's or a feature's activation of the largest magnitude."""
+
+
+class TraceDesign(Model):
+    metric: Metric
+    graph: ComponentGraph | None
+    scores_sha256: str
+
+
+class Trace(Payload):
+    edges: list[TracedEdge]
+    nodes: list[TracedNode]
+    design: TraceDesign
+    examples: list[Item]
+    """The fitted ones, and then any held-out ones."""

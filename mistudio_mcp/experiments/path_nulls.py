@@ -1,0 +1,102 @@
+"""The nulls of an edge on a behaviour: other nodes' changes, with the norm of its source's on every token."""
+
+from collections.abc import Collection
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mistudio_mcp.engine.edits import Target
+from mistudio_mcp.experiments.paths import PathPatcher
+from mistudio_mcp.graph.claims import Edge, Port, Positions
+from mistudio_mcp.graph.evidence import ROUNDING_FLOOR
+from mistudio_mcp.graph.nodes import EMBED, Dictionary, Node
+from mistudio_mcp.graph.sites import Site
+from mistudio_mcp.schema import Model
+
+
+class PathDesign(Model):
+    up: Node
+    down: Node
+    port: Port | None
+    positions: Positions
+    non_members: list[int] = Field(default_factory=list)
+    """The nulls' numbers: among the heads and MLPs, or in the source's own layer."""
+    seed: int = 0
+    """For any further nulls."""
+
+    @property
+    def edge(self) -> Edge:
+        return Edge(self.up, self.down, self.port, self.positions)
+
+    @property
+    def combines(self) -> bool:
+        """Random directions are the last resort: in a wide model they do next to nothing."""
+        return len(self.non_members) > 1
+
+
+class PathNulls:
+    def __init__(self, patcher: PathPatcher) -> None:
+        self._patcher, self._contrast = patcher, patcher.contrast
+        self._moving = cache(self._moving_in)
+
+    @cached_property
+    def _components(self) -> list[Node]:
+        nodes = [EMBED, *self._contrast.model.heads_and_mlps()]
+        self._contrast.record(nodes)
+        self._contrast.own.record(node.site for node in nodes)
+        return nodes
+
+    def _moving_in(self, layer: Dictionary | Site | None) -> list[int]:
+        """The nodes that ablation changes at all."""
+        contrast = self._contrast
+
+        def moved(target: Target) -> Tensor:
+            return (contrast.own[target] - contrast.ablated_values(target))[contrast.changeable].abs().amax(0)
+
+        sizes = moved(layer) if layer else torch.stack([moved(node).max() for node in self._components])
+        return (sizes > ROUNDING_FLOOR * sizes.max()).nonzero().flatten().tolist()
+
+    def draw(self, design: PathDesign, members: Collection[Node], n: int) -> list[int]:
+        up = design.up
+        if up.is_component:
+            nodes = {number: self._components[number] for number in self._moving(None)}
+            parallel = self._contrast.model.has_parallel_blocks
+            pool = [i for i, node in nodes.items() if node not in members and node.precedes(design.down, parallel)]
+        else:
+            taken = {index for node in members if _layer(node) == _layer(up) for index in node.indices}
+            pool = [index for index in self._moving(_layer(up)) if index not in taken]
+        drawn: list[int] = np.random.default_rng([design.seed, 0]).permutation(np.array(pool, int))[:n].tolist()
+        return drawn
+
+    def changes(self, design: PathDesign, n: int) -> Tensor:
+        """[n, rows, tokens, d_model]. A neuron or a feature has one direction, which turns where the source does."""
+        own, up = self._patcher.change(design.up), design.up
+        turned = torch.where((own @ _strongest(own))[..., None] < 0, -1, 1)
+        if not design.non_members:
+            known = own.new_zeros((0, *own.shape))
+        elif up.is_component:
+            known = torch.stack([_filled(self._patcher.change(self._components[i])) for i in design.non_members])
+        else:
+            known = self._contrast.runner.coordinates.directions(_layer(up), design.non_members)[:, None, None] * turned
+        shape = n - len(known), len(known) if design.combines else own.shape[-1]
+        noise = own.new_tensor(np.random.default_rng([design.seed, 1]).normal(size=shape))
+        made = torch.tensordot(noise, known, 1) if design.combines else noise[:, None, None] * turned
+        return torch.mul(normalize(torch.cat([known, made]), dim=-1), own.norm(dim=-1, keepdim=True))
+
+
+def _layer(node: Node) -> Dictionary | Site:
+    return node.dictionary or node.site
+
+
+def _strongest(change: Tensor) -> Tensor:
+    tokens = change.flatten(0, 1)
+    return tokens[tokens.norm(dim=-1).argmax()]
+
+
+def _filled(change: Tensor) -> Tensor:
+    """Of norm 1 on every token. Where it is nothing, its strongest token stands in."""
+    return normalize(torch.where(change.any(-1, keepdim=True), change, _strongest(change)), dim=-1)

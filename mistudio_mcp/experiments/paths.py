@@ -1,0 +1,113 @@
+"""Path patching: what a behaviour loses when one edge alone carries another value.
+
+A change of the source goes straight into the port of a head, into an MLP or into the output. From a neuron or a feature
+to another, or to the output, it runs through the model, past MLPs that are held fixed if the source is a neuron; then
+only what it did to the target is passed on.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mistudio_mcp.engine.edits import Edit, Variant
+from mistudio_mcp.engine.model import Inlet
+from mistudio_mcp.engine.prompts import Prompts
+from mistudio_mcp.engine.walk import steps_of
+from mistudio_mcp.experiments.contrast import Contrast
+from mistudio_mcp.graph.claims import Edge
+from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.sites import Site
+from mistudio_mcp.schema import Array, Progress
+
+CHANGES_IN_MEMORY = 2**25
+"""Numbers."""
+
+
+class PathPatcher:
+    def __init__(self, contrast: Contrast, nodes: Iterable[Node]) -> None:
+        """`nodes` are recorded in one pass."""
+        self.contrast, self._model, self._coordinates = contrast, contrast.model, contrast.runner.coordinates
+        sources = [node for node in nodes if node.kind != "output"]
+        contrast.record(sources)
+        contrast.own.record(node.site for node in sources)
+        self._holding = cache(self._hold)
+
+    def change(self, node: Node) -> Tensor:
+        """What ablating it adds to the stream, [rows, tokens, d_model]."""
+        own = self.contrast.own
+        values = (self.contrast.ablated_values(node) - own[node]) * own.editable(node, self.contrast.changeable)[
+            ..., None
+        ]
+        return self._coordinates.in_stream(node, own[node.site], values)
+
+    def drops(self, patches: Iterable[tuple[Edge, Tensor]], progress: Progress = lambda _: None) -> Array:
+        """Each patch is an edge and some changes of its source, [changes, rows, tokens, d_model]. For all those changes
+        in order, [changes, examples]. `progress` gets the number of them that are done."""
+        variants = (variant for edge, changes in patches for variant in self._variants(edge, changes))
+        return self._drops(variants, progress)
+
+    def direct_drops(self, edges: Sequence[Edge]) -> Array:
+        """Of edges between the nodes of SAEs, through the skip connection alone."""
+        return self._drops(self._passing_on(e.down, self._by_skip(e.down, self.change(e.up)[None]))[0] for e in edges)
+
+    def _drops(self, variants: Iterator[Variant], progress: Progress = lambda _: None) -> Array:
+        scorer, scores = self.contrast.scorer, list[Array]()
+        at_once = max(1, CHANGES_IN_MEMORY // (scorer.tokens.numel() * self._model.d_model))
+        while some := list(islice(variants, at_once)):
+            outcomes = scorer.outcomes(some, lambda share: progress(len(scores) + share * len(some)))
+            scores.extend(outcome.score for outcome in outcomes)
+        drops: Array = scorer.clean.score - np.reshape(scores, (-1, self.contrast.n))
+        return drops
+
+    def _variants(self, edge: Edge, changes: Tensor) -> list[Variant]:
+        up, down, where = edge.up, edge.down, self.contrast.changeable
+        is_direct = up.is_component or down.kind in ("head", "mlp")
+        if is_direct and down.dictionary:
+            return self._passing_on(down, self._by_skip(down, changes))
+        if is_direct:
+            place: Site | Inlet = self._model.inlet(
+                Node("mlp", down.layer) if down.kind == "neuron" else down, edge.port
+            )
+        else:
+            place = Site(up.layer, "mlp_out") if up.kind == "neuron" else up.site
+        layers = range(len(self._model.blocks)) if up.kind == "neuron" and not is_direct else ()
+        between = [mlp for mlp in (Node("mlp", layer) for layer in layers) if up.precedes(mlp) and mlp.precedes(down)]
+        self.contrast.own.record(between)
+        held = list(map(self._holding, between))
+        if down.is_component:
+            return [[Edit(place, where, "add", change), *held] for change in changes]
+        return self._passing_on(down, self._arriving(down, place, changes, held))
+
+    def _hold(self, mlp: Node) -> Edit:
+        return Edit(mlp, self.contrast.changeable, "replace", self.contrast.own[mlp])
+
+    def _passing_on(self, target: Node, shifts: Tensor) -> list[Variant]:
+        where = self.contrast.own.editable(target, self.contrast.changeable)
+        return [[Edit(target, where, "add", shift)] for shift in shifts]
+
+    def _by_skip(self, target: Node, changes: Tensor) -> Tensor:
+        stream = self.contrast.own[target.site]
+        before, *after = (self._coordinates.read([target], stream + change)[target] for change in (0, *changes))
+        return torch.stack(after) - before
+
+    def _arriving(self, target: Node, place: Site | Inlet, changes: Tensor, held: Variant) -> Tensor:
+        """How far each change moves the target. The prompts are run once for each, and once unchanged."""
+        contrast, n = self.contrast, 1 + len(changes)
+        added = torch.cat([torch.zeros_like(changes[0]), *changes])
+        edits = [
+            Edit(place, contrast.changeable.repeat(n, 1), "add", added),
+            *(replace(edit, doses=edit.doses.repeat(n, 1), values=edit.values.repeat(n, 1, 1)) for edit in held),
+        ]
+        trunk = (steps_of(edits)[0] - 1) // 2
+        known = (trunk, list(contrast.own[Site(trunk)].to(self._model.dtype)) * n) if trunk >= 0 else None
+        prompts = Prompts(list(contrast.scorer.prompts.rows) * n, target.layer, known=known)
+        seen = added.new_zeros((*added.shape[:2], self._coordinates.width(target)))
+        for batch, values in contrast.runner.scan(prompts, [target], lambda *both: both, edits):
+            seen[batch.rows, : batch.tokens.shape[1]] = values[target]
+        unchanged, *moved = seen.chunk(n)
+        return torch.stack(moved) - unchanged
