@@ -108,6 +108,7 @@ def serve(
 @app.command()
 def demo(
     context: typer.Context,
+    trace: Annotated[bool, typer.Option("--trace", help="Trace IOI in GPT-2 to a tested, drawn circuit.")] = False,
     genetics: Annotated[bool, typer.Option("--genetics", help="Take IOI on GPT-2 through the six criteria.")] = False,
     steering: Annotated[bool, typer.Option("--steering", help="Steer and calibrate a small chat model.")] = False,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: each demo's own.")] = None,
@@ -126,12 +127,12 @@ def demo(
     from mistudio_mcp.demo.loop import run_demo
 
     with _plain_errors():
-        if genetics and steering:
-            raise Refusal("Give --genetics or --steering, one at a time.")
+        if trace + genetics + steering > 1:
+            raise Refusal("Give --trace, --genetics or --steering, one at a time.")
         settings = _settings(context)
         run_demo(
             settings,
-            "genetics" if genetics else "steering" if steering else "circuits",
+            "trace" if trace else "genetics" if genetics else "steering" if steering else "circuits",
             model,
             corpus,
             sae or [],

@@ -64,15 +64,21 @@ def _of_trace(trace: TraceView, arguments: BuildCircuit) -> tuple[Json, Json, li
 
 
 def _traced_member(trace: TraceView, node: Node) -> Json:
-    seen = trace.nodes.get(node)
-    if seen is None or seen.peak is None:
+    capture = (
+        capture_of_sae(trace.workspace, trace.workspace.catalog.get(SaeRecord, node.sae.id)) if node.is_unit else None
+    )
+    is_captured = bool(capture and capture.statistic(node.sae, "max")[node.index])
+    if (seen := trace.nodes.get(node)) is None or seen.peak is None:
+        if node.kind == "feature" and not is_captured:
+            raise Refusal(
+                f"Neither this trace nor a capture has seen {node.name} fire. Call create_circuit, with its strength."
+            )
         return {"node": node.name}
     member: Json = {"node": node.name, "promotes": seen.promotes}
     strength = rounded(STARTING_STRENGTH * seen.peak)
     if node.kind == "neuron":
         return member | {"strength": strength, "top_tokens": seen.top_tokens}
-    capture = capture_of_sae(trace.workspace, trace.workspace.catalog.get(SaeRecord, node.sae.id))
-    if capture and capture.statistic(node.sae, "max")[node.index]:
+    if is_captured:
         return member
     feature = {"feature_idx": node.index, "strength": min(MAX_STRENGTH, strength), "max_activation": seen.peak}
     return member | {"feature": feature | {"meta": {"top_tokens": seen.top_tokens}}}

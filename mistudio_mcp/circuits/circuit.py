@@ -249,7 +249,10 @@ class Circuit:
             test = call("run_circuit_faithfulness", circuit_id=self.record.id)
             return f"{test} tests it as a whole. Some edges have not earned rung 2, so it cannot reach rung 3."
         if any(link.tally.view.undecided and not link.tally.voters for link in self.links):
-            return "Some edges are undecided. Call validate_circuit_edges with this circuit_id and another seed."
+            return (
+                "Some edges are undecided. Call validate_circuit_edges with this circuit_id and another seed, or on "
+                "a behaviour with more examples."
+            )
         return "Some edges were tested and have not earned rung 2. Report that, or remove them with update_circuit."
 
     @cached_property

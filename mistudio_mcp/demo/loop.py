@@ -8,10 +8,10 @@ from typing import Literal
 import anyio
 from rich.console import Console
 
-from mistudio_mcp.demo import genetics, report, steering
+from mistudio_mcp.demo import genetics, report, steering, tracing
 from mistudio_mcp.demo.client import Session, connect
 from mistudio_mcp.demo.corpus import python_reference
-from mistudio_mcp.demo.tracing import upstream_of_best_target
+from mistudio_mcp.demo.upstream import upstream_of_best_target
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.settings import Settings
@@ -24,7 +24,7 @@ EDGES_PER_ORDERING = 10
 
 def run_demo(
     settings: Settings,
-    topic: Literal["circuits", "genetics", "steering"],
+    topic: Literal["circuits", "trace", "genetics", "steering"],
     model: str | None,
     corpus: str | None,
     saes: Sequence[str],
@@ -32,8 +32,8 @@ def run_demo(
 ) -> None:
     if topic == "circuits" and len(saes) == 1:
         raise Refusal("Edges join two layers: give --sae twice or more, or leave it out to train SAEs.")
-    if topic == "genetics" and (corpus or saes):
-        raise Refusal("The genetics demo tests attention heads, and takes no --corpus or --sae.")
+    if topic in ("trace", "genetics") and (corpus or saes):
+        raise Refusal(f"The {topic} demo tests attention heads, and takes no --corpus or --sae.")
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = max(console.width, 130)
@@ -42,6 +42,8 @@ def run_demo(
         async with connect(settings, readable_folders([model or "", corpus or "", *saes]), console) as session:
             if topic == "genetics":
                 await genetics.genetics_demo(session, _source(model or genetics.MODEL))
+            elif topic == "trace":
+                await tracing.tracing_demo(session, _source(model or genetics.MODEL))
             elif topic == "steering":
                 await _steer(session, model or steering.MODEL, corpus, saes, theme)
             else:

@@ -12,6 +12,7 @@ from mistudio_mcp.engine.scoring import on_host
 from mistudio_mcp.experiments.contrast import Contrast, Stretch
 from mistudio_mcp.schema import Array, Progress
 
+FAINTEST_SPAN = 1e-6
 MEMORY_WEIGHT = 4
 ACTIVATIONS_A_BLOCK = 30
 """What a backward pass keeps, in units of d_model."""
@@ -69,7 +70,7 @@ class Basis(ABC):
         def run_all(stretch: Stretch) -> int:
             for number, circuit in enumerate(circuits):
                 metrics[number, stretch.batch.indices] = self.metric(stretch, self.weights(circuit))
-                progress((done + len(stretch.batch.indices) * number / len(circuits)) / self.contrast.n)
+                progress((done + len(stretch.batch.indices) * number / len(circuits)) / len(examples or metrics.T))
             return len(stretch.batch.indices)
 
         for count in self.contrast.in_stretches(run_all, MEMORY_WEIGHT, examples):
@@ -79,9 +80,14 @@ class Basis(ABC):
     def without(self, circuit: Array) -> Array:
         return np.setdiff1d(np.flatnonzero(self.exists), circuit)
 
-    @property
+    @cached_property
+    @torch.no_grad()
     def full(self) -> Array:
-        return self.contrast.baseline.clean.score
+        """In the batches that circuits are run in, since their shape moves floats."""
+        metrics = torch.zeros(self.contrast.n, device=self.model.device)
+        for examples, own in self.contrast.in_stretches(lambda s: (s.batch.indices, s.score(s.run({}))), MEMORY_WEIGHT):
+            metrics[examples] = own
+        return on_host(metrics)
 
     @cached_property
     def empty(self) -> Array:
@@ -90,5 +96,10 @@ class Basis(ABC):
 
     @property
     def span(self) -> float:
-        """What faithfulness and effects are shares of."""
+        """What faithfulness is a share of."""
         return float((self.full - self.empty).mean())
+
+    @property
+    def whole(self) -> float:
+        """What estimates and effects are shares of. Some of it can go round all neurons or features."""
+        return max(abs(float(self.contrast.spans.mean())), FAINTEST_SPAN)

@@ -21,6 +21,7 @@ from mistudio_mcp.engine.prompts import Batch
 from mistudio_mcp.engine.readout import Readout
 from mistudio_mcp.engine.runner import Runner, Values
 from mistudio_mcp.experiments.behavior import BehaviorExperiment
+from mistudio_mcp.schema import Array
 
 T = TypeVar("T")
 
@@ -69,6 +70,13 @@ class Contrast(BehaviorExperiment):
         starts = self.own.length.new_tensor(self._starts)[self.own.example]
         is_kept = self.model.is_special(self.scorer.tokens) & (self.ablation == "zero")
         return self.own.at(None) & (self.own.positions >= starts[:, None]) & ~is_kept
+
+    @property
+    def spans(self) -> Array:
+        """The whole behaviour in each example: the metric, less that of the counterfactual or of chance."""
+        other = self.baseline.counterfactual
+        spans: Array = self.baseline.clean.score - other.score if other else self.baseline.gains
+        return spans
 
     def baselines(self, targets: Sequence[Target]) -> Values:
         """What ablated nodes take, lined up with the prompts. Unlike `ablated_values`, it keeps no copy."""

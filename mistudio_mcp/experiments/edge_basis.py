@@ -52,6 +52,10 @@ class EdgeBasis(Basis):
         n_readers, n_sources = self.graph.shape
         return 4 * len(self.model.blocks) * self.model.d_model, (4 * n_readers + 2 * n_sources) * self.model.d_model
 
+    @property
+    def whole(self) -> float:
+        return abs(self.span)
+
     def read_at(self, stage: Stage) -> Site:
         node = stage.nodes[0]
         return Site(node.layer, "resid_pre") if node.kind == "head" else self.model.inlet(node).site
@@ -119,16 +123,27 @@ class _Ledger:
         self._basis, self._stretch, self._baselines = basis, stretch, baselines
         self._sources: list[int] = []
         self._entries: list[Tensor] = []
+        self._table = torch.empty(0)
 
     @property
     def changes(self) -> Tensor:
-        return torch.cat(self._entries)
+        return torch.cat(self._entries) if torch.is_grad_enabled() else self._table[: len(self._sources)]
+
+    def _enter(self, sources: list[int], changes: Tensor) -> None:
+        """One table saves copying, but a backward pass needs each state of it."""
+        if torch.is_grad_enabled():
+            self._entries.append(changes.reshape(len(sources), -1))
+        else:
+            self._table[len(self._sources) :][: len(sources)] = changes.reshape(len(sources), -1)
+        self._sources += sources
 
     def _change(self, site: Site, values: Tensor) -> Tensor:
         return values.float() - self._stretch.of(self._baselines[site])
 
     def note_embeddings(self, values: Tensor) -> None:
-        self._sources, self._entries = [0], [self._change(EMBEDDINGS, values).view(1, -1)]
+        change = self._change(EMBEDDINGS, values)
+        self._table = change.new_empty((self._basis.graph.shape[1], change.numel()))
+        self._enter([0], change)
 
     def note(self, stage: Stage, live: list[int], values: Tensor) -> None:
         site = stage.nodes[0].site
@@ -136,8 +151,7 @@ class _Ledger:
         if outlet := self._basis.model.anatomy[site.layer].outlets.get(site.point):
             by_head = change.flatten(0, 1).unflatten(1, (len(stage.nodes), -1)).transpose(0, 1)
             change = outlet.written(selected(by_head, live), live)
-        self._sources += [stage.first_source + number for number in live]
-        self._entries.append(change.reshape(len(live), -1))
+        self._enter([stage.first_source + number for number in live], change)
 
     def read(self, matrix: Tensor, stage: Stage, live: list[int], stream: Tensor) -> Tensor:
         readers = stage.readers[:, live]

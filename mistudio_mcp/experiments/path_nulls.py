@@ -5,37 +5,14 @@ from functools import cache, cached_property
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from mistudio_mcp.engine.edits import Target
-from mistudio_mcp.experiments.paths import PathPatcher
-from mistudio_mcp.graph.claims import Edge, Port, Positions
+from mistudio_mcp.experiments.paths import PathDesign, PathPatcher
 from mistudio_mcp.graph.evidence import ROUNDING_FLOOR
 from mistudio_mcp.graph.nodes import EMBED, Dictionary, Node
 from mistudio_mcp.graph.sites import Site
-from mistudio_mcp.schema import Model
-
-
-class PathDesign(Model):
-    up: Node
-    down: Node
-    port: Port | None
-    positions: Positions
-    non_members: list[int] = Field(default_factory=list)
-    """The nulls' numbers: among the heads and MLPs, or in the source's own layer."""
-    seed: int = 0
-    """For any further nulls."""
-
-    @property
-    def edge(self) -> Edge:
-        return Edge(self.up, self.down, self.port, self.positions)
-
-    @property
-    def combines(self) -> bool:
-        """Random directions are the last resort: in a wide model they do next to nothing."""
-        return len(self.non_members) > 1
 
 
 class PathNulls:

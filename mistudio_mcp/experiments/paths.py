@@ -1,8 +1,8 @@
 """Path patching: what a behaviour loses when one edge alone carries another value.
 
 A change of the source goes straight into the port of a head, into an MLP or into the output. From a neuron or a feature
-to another, or to the output, it runs through the model, past MLPs that are held fixed if the source is a neuron; then
-only what it did to the target is passed on.
+to another, or to the output, it runs through the model, past the nodes in between, which are held fixed. For a neuron
+those are all MLPs. Then only what it did to the target is passed on.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from mistudio_mcp.engine.edits import Edit, Variant
@@ -19,13 +20,38 @@ from mistudio_mcp.engine.model import Inlet
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.walk import steps_of
 from mistudio_mcp.experiments.contrast import Contrast
-from mistudio_mcp.graph.claims import Edge
+from mistudio_mcp.graph.claims import Edge, Port
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.sites import Site
-from mistudio_mcp.schema import Array, Progress
+from mistudio_mcp.schema import Array, Model, Progress
 
 CHANGES_IN_MEMORY = 2**25
 """Numbers."""
+
+
+class PathDesign(Model):
+    up: Node
+    down: Node
+    port: Port | None
+    held: list[Node] = Field(default_factory=list)
+    """The circuit's features and errors in between."""
+    non_members: list[int] = Field(default_factory=list)
+    """The nulls' numbers: among the heads and MLPs, or in the source's own layer."""
+    seed: int = 0
+    """For any further nulls."""
+
+    @property
+    def edge(self) -> Edge:
+        return Edge(self.up, self.down, self.port)
+
+    @property
+    def combines(self) -> bool:
+        """Random directions are the last resort: in a wide model they do next to nothing."""
+        return len(self.non_members) > 1
+
+
+def is_direct(edge: Edge) -> bool:
+    return edge.up.is_component or edge.down.kind in ("head", "mlp")
 
 
 class PathPatcher:
@@ -45,10 +71,10 @@ class PathPatcher:
         ]
         return self._coordinates.in_stream(node, own[node.site], values)
 
-    def drops(self, patches: Iterable[tuple[Edge, Tensor]], progress: Progress = lambda _: None) -> Array:
+    def drops(self, patches: Iterable[tuple[PathDesign, Tensor]], progress: Progress = lambda _: None) -> Array:
         """Each patch is an edge and some changes of its source, [changes, rows, tokens, d_model]. For all those changes
         in order, [changes, examples]. `progress` gets the number of them that are done."""
-        variants = (variant for edge, changes in patches for variant in self._variants(edge, changes))
+        variants = (variant for design, changes in patches for variant in self._variants(design, changes))
         return self._drops(variants, progress)
 
     def direct_drops(self, edges: Sequence[Edge]) -> Array:
@@ -64,27 +90,29 @@ class PathPatcher:
         drops: Array = scorer.clean.score - np.reshape(scores, (-1, self.contrast.n))
         return drops
 
-    def _variants(self, edge: Edge, changes: Tensor) -> list[Variant]:
-        up, down, where = edge.up, edge.down, self.contrast.changeable
-        is_direct = up.is_component or down.kind in ("head", "mlp")
-        if is_direct and down.dictionary:
+    def _variants(self, design: PathDesign, changes: Tensor) -> list[Variant]:
+        up, down, where, between = design.up, design.down, self.contrast.changeable, design.held
+        if is_direct(design.edge) and down.dictionary:
             return self._passing_on(down, self._by_skip(down, changes))
-        if is_direct:
+        if is_direct(design.edge):
             place: Site | Inlet = self._model.inlet(
-                Node("mlp", down.layer) if down.kind == "neuron" else down, edge.port
+                Node("mlp", down.layer) if down.kind == "neuron" else down, design.port
             )
+        elif up.kind == "neuron":
+            place, mlps = Site(up.layer, "mlp_out"), (Node("mlp", layer) for layer in range(len(self._model.blocks)))
+            between = [*between, *(mlp for mlp in mlps if up.precedes(mlp) and mlp.precedes(down))]
         else:
-            place = Site(up.layer, "mlp_out") if up.kind == "neuron" else up.site
-        layers = range(len(self._model.blocks)) if up.kind == "neuron" and not is_direct else ()
-        between = [mlp for mlp in (Node("mlp", layer) for layer in layers) if up.precedes(mlp) and mlp.precedes(down)]
+            place = up.site
         self.contrast.own.record(between)
         held = list(map(self._holding, between))
         if down.is_component:
             return [[Edit(place, where, "add", change), *held] for change in changes]
         return self._passing_on(down, self._arriving(down, place, changes, held))
 
-    def _hold(self, mlp: Node) -> Edit:
-        return Edit(mlp, self.contrast.changeable, "replace", self.contrast.own[mlp])
+    def _hold(self, node: Node) -> Edit:
+        return Edit(
+            node, self.contrast.own.editable(node, self.contrast.changeable), "replace", self.contrast.own[node]
+        )
 
     def _passing_on(self, target: Node, shifts: Tensor) -> list[Variant]:
         where = self.contrast.own.editable(target, self.contrast.changeable)

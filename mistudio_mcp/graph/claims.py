@@ -2,8 +2,8 @@
 that of a claim which could once be made must never change."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 from mistudio_mcp.graph.nodes import Node, features_by_dictionary
 from mistudio_mcp.schema import digest
@@ -33,6 +33,12 @@ class Edge:
         return self.up, self.down
 
     @property
+    def by_port(self) -> list["Edge"]:
+        """An edge into a head that names no port stands for all three."""
+        is_open = self.down.kind == "head" and not self.port
+        return [replace(self, port=port) for port in get_args(Port)] if is_open else [self]
+
+    @property
     def name(self) -> str:
         return f"{self.up.name} -> {self.down.name}{f' {self.port}' * bool(self.port)}"
 
@@ -51,7 +57,8 @@ def circuit_claim(model_fingerprint: str, members: Iterable[Node], edges: Iterab
     is the edges that are ablated, so those must be the same too."""
     nodes = list(members)
     features = [(sae.fingerprint, indices) for sae, indices in features_by_dictionary(nodes).items()]
-    wiring = sorted(edge.name for edge in edges if edge.up.is_component and edge.down.is_component)
+    between = (edge for edge in edges if edge.up.is_component and edge.down.is_component)
+    wiring = sorted({own.name for edge in between for own in edge.by_port})
     return digest(model_fingerprint, features, *sorted(_portable(node) for node in nodes if not node.is_unit), *wiring)
 
 

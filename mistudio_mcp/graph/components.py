@@ -105,10 +105,9 @@ class ComponentGraph:
         return Edge(self.nodes[source], *self.readers[reader])
 
     def numbers(self, edges: Iterable[Edge]) -> Array:
-        """An edge into a head that names no port stands for all of them."""
         numbers: list[int] = []
         for edge in edges:
-            ports = [edge.port] if edge.port else [None, *get_args(Port)]
+            ports = dict.fromkeys(own.port for own in (edge, *edge.by_port))
             readers = [self._reader_numbers[edge.down, p] for p in ports if (edge.down, p) in self._reader_numbers]
             source = self._node_numbers.get(edge.up, self.shape[1])
             own = [reader * self.shape[1] + source for reader in readers]

@@ -20,8 +20,8 @@ from mistudio_mcp.server.tools import TOOLS
 from mistudio_mcp.settings import Category
 
 INSTRUCTIONS = (
-    "Circuit research on a language model with sparse autoencoders. Call mistudio_howto first. Long work "
-    "runs as jobs: follow `next` until the status is completed. Report each edge in its rung_language and "
+    "Circuit research on a language model: trace a behaviour, or mine SAE features. Call mistudio_howto first. "
+    "Long work runs as jobs: follow `next` until the status is completed. Report each edge in its rung_language and "
     "no more strongly: only validate_circuit_edges earns causal wording."
 )
 HOWTO_URI = "mistudio://howto/"

@@ -52,7 +52,8 @@ class EdgeReport:
         if self.verdict == evidence.NOT_VALIDATED and self.attempt.undecided:
             return "it misses the correction, and the default thresholds too"
         if self.verdict == evidence.UNDECIDED:
-            return "it passes alone, and misses the correction for testing many edges; test it with another seed"
+            fresh = "on other examples" if self.test.subject.behavior_id else "with another seed"
+            return f"it passes alone, and misses the correction for testing many edges; test it {fresh}"
         if self.verdict == evidence.PASSED_WITHOUT_RUNG:
             tally = self.standing.tally(Rung.VALIDATED)
             loose = "the thresholds are looser than the defaults"

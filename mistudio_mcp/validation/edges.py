@@ -16,8 +16,8 @@ from mistudio_mcp.store.attempts import record_attempt, standings
 from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import DiscoveryRecord, TraceRecord, new_id
 from mistudio_mcp.validation.edge_report import EdgeReport
-from mistudio_mcp.validation.on_behavior import OnBehavior, rerun_on_behavior
-from mistudio_mcp.validation.on_corpus import OnCorpus, rerun_on_corpus
+from mistudio_mcp.validation.on_behavior import BehaviorTests, rerun_on_behavior
+from mistudio_mcp.validation.on_corpus import CorpusTests, rerun_on_corpus
 from mistudio_mcp.validation.request import SELECTED, Selection, select
 from mistudio_mcp.validation.schemas import EdgeResult, ValidateEdges, ValidationResult
 from mistudio_mcp.validation.survival import summarize_orderings, survival_of
@@ -32,7 +32,11 @@ def validate(job: Job, arguments: ValidateEdges) -> ValidationResult:
     selection = select(job.workspace, arguments)
     job.progress(0.01, "Choosing prompts.")
     source, options, targets = selection.source, selection.options, selection.targets
-    plan = OnCorpus(job, source, selection) if isinstance(source, CaptureView) else OnBehavior(job, source, selection)
+    plan = (
+        CorpusTests(job, source, selection)
+        if isinstance(source, CaptureView)
+        else BehaviorTests(job, source, selection)
+    )
     plan.run()
 
     manifest_id, claims = new_id("manifest"), [target.claim for target in targets]
@@ -49,7 +53,7 @@ def validate(job: Job, arguments: ValidateEdges) -> ValidationResult:
     ]
     summary = _summary(job, selection, reports, latest, manifest_id)
     validated = {e: r for e, r in zip(reports, results, strict=True) if reports[e].verdict == VALIDATED}
-    if isinstance(plan, OnBehavior):
+    if isinstance(plan, BehaviorTests):
         strongest = sorted(validated, key=lambda edge: -abs(validated[edge].effect_size or 0))
         brief = (f"{edge.name}: {validated[edge].effect_size:+.3f}" for edge in strongest)
         summary |= {"faithfulness": plan.faithfulness(strongest), "validated": leading(brief, BRIEF_CHARACTERS)}

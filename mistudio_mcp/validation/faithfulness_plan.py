@@ -14,6 +14,7 @@ from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.behaviors.split import heldout_sample
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
+from mistudio_mcp.discovery.tracing.view import fitted_examples
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.experiments.behavior import OR_ZERO
 from mistudio_mcp.experiments.circuits import CONTROLS, CircuitDesign, draw_circuit_prompts, draw_controls
@@ -72,9 +73,10 @@ def plan_on_behavior(
 ) -> FaithfulnessPlan:
     """A stand-in takes its member's activations, so one that is silent on these few prompts serves too."""
     rng, whole = own_stream(circuit.digest, arguments.seed, arguments.n_prompts), load_behavior(job.workspace, record)
-    if circuit.has_only_units:
+    fitted = fitted_examples(job.workspace, [link.claim for link in circuit.links])
+    if circuit.has_only_units and not fitted:
         behavior = whole.subset(sorted(rng.permutation(record.n_examples)[: arguments.n_prompts].tolist()))
-    elif len((behavior := heldout_sample(whole, arguments.n_prompts, rng)).items) < MIN_PROMPTS:
+    elif len((behavior := heldout_sample(whole, arguments.n_prompts, rng, fitted)).items) < MIN_PROMPTS:
         raise Refusal(f"Not testable: under {MIN_PROMPTS} independent examples are held out. Give the behaviour more.")
     runner = runner_for(job, circuit.provenance)
     if record.methods_revision == 1 and (why := Baseline(runner, whole).why_not_shown):

@@ -8,11 +8,12 @@ from mistudio_mcp.assets.provenance import Delta, describe_assets, runner_for
 from mistudio_mcp.behaviors.drafting import load_behavior, subject_of
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.behaviors.split import heldout_sample
+from mistudio_mcp.discovery.tracing.view import fitted_examples
 from mistudio_mcp.experiments.bases import basis_for, elements_of
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.corpus import own_stream
 from mistudio_mcp.experiments.curves import point
-from mistudio_mcp.experiments.path_nulls import PathDesign
+from mistudio_mcp.experiments.paths import PathDesign, is_direct
 from mistudio_mcp.graph.claims import Edge, edge_claim
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
 from mistudio_mcp.graph.nodes import OUTPUT, in_order, why_not_runnable
@@ -28,23 +29,23 @@ from mistudio_mcp.validation.schemas import EdgeOptions
 EXAMPLES = 48
 
 
-class OnBehavior:
+class BehaviorTests:
     def __init__(self, job: Job, record: BehaviorRecord, selection: Selection) -> None:
         self._job, self._record, self._selection, options = job, record, selection, selection.options
         self._members = list(dict.fromkeys([*selection.members, *(n for t in selection.targets for n in t.edge.ends)]))
         saes = [job.catalog.get(SaeRecord, sae.id) for sae in in_order(n.sae for n in self._members if n.dictionary)]
         self.provenance = describe_assets(job.catalog.get(ModelRecord, record.model_id), saes)
-        self._sample = heldout_sample(
-            load_behavior(job.workspace, record), EXAMPLES, np.random.default_rng(options.seed)
+        fitted, rng = (
+            fitted_examples(job.workspace, [t.claim for t in selection.targets]),
+            np.random.default_rng(options.seed),
         )
+        self._sample = heldout_sample(load_behavior(job.workspace, record), EXAMPLES, rng, fitted)
         self._contrast: Contrast | None = None
-        examples, subject = (
-            digest(sorted(item.prompt for item in self._sample.items)),
-            subject_of(job.workspace, record),
-        )
+        asked = sorted(item.model_dump_json(exclude={"spans", "template"}) for item in self._sample.items)
+        examples, subject = digest(self._sample.metric, asked), subject_of(job.workspace, record)
         self.tests = {
             target.claim: PathTest(
-                _design(target, options), examples, len(self._sample.items), arguments=options, subject=subject
+                _design(target, selection), examples, len(self._sample.items), arguments=options, subject=subject
             )
             for target in selection.targets
         }
@@ -54,7 +55,7 @@ class OnBehavior:
         if not self._record.shown:
             why: str | None = "the model does not show the behaviour"
         elif (n := len(self._sample.items)) < MIN_PROMPTS:
-            why = f"{n} independent examples are held out, and {MIN_PROMPTS} are needed"
+            why = f"{n} independent examples are held out from tracing, and {MIN_PROMPTS} are needed"
         else:
             contrast = Contrast(runner_for(self._job, self.provenance), self._sample)
             if not (why := why_untestable(contrast)):
@@ -91,9 +92,11 @@ class OnBehavior:
         )
 
 
-def _design(target: ChosenEdge, options: EdgeOptions) -> PathDesign:
-    edge, seed = target.edge, int(own_stream(target.claim, "path", options.seed).integers(2**31))
-    return PathDesign(up=edge.up, down=edge.down, port=edge.port, positions=edge.positions, seed=seed)
+def _design(target: ChosenEdge, selection: Selection) -> PathDesign:
+    edge, seed = target.edge, int(own_stream(target.claim, "path", selection.options.seed).integers(2**31))
+    between = (node for node in selection.members if edge.up.precedes(node) and node.precedes(edge.down))
+    held = [node for node in between if node.dictionary and not is_direct(edge)]
+    return PathDesign(up=edge.up, down=edge.down, port=edge.port, held=held, seed=seed)
 
 
 def rerun_on_behavior(job: Job, manifest: StoredManifest) -> list[Delta]:

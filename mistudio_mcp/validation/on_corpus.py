@@ -17,7 +17,7 @@ from mistudio_mcp.validation.request import Selection
 from mistudio_mcp.validation.schemas import EdgeOptions
 
 
-class OnCorpus:
+class CorpusTests:
     def __init__(self, job: Job, capture: CaptureView, selection: Selection) -> None:
         self._job, sampler = job, Sampler(capture)
         # Two clusters of the same features are one claim, and make one test.

@@ -14,8 +14,8 @@ import numpy as np
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.controls import rank_test
 from mistudio_mcp.experiments.edges import null_kinds
-from mistudio_mcp.experiments.path_nulls import PathDesign, PathNulls
-from mistudio_mcp.experiments.paths import PathPatcher
+from mistudio_mcp.experiments.path_nulls import PathNulls
+from mistudio_mcp.experiments.paths import PathDesign, PathPatcher
 from mistudio_mcp.flips import sign_flip_test
 from mistudio_mcp.graph.evidence import DEFAULT_SIGN_FRACTION, Rung
 from mistudio_mcp.graph.nodes import Node
@@ -64,15 +64,8 @@ class PathTest(Examination):
         return self.effect is not None and any(self.effect.shortfall(*own) is None for own in thresholds)
 
 
-def span_of(contrast: Contrast) -> Array:
-    """For each example, what effects are shares of."""
-    other = contrast.baseline.counterfactual
-    span: Array = contrast.baseline.clean.score - other.score if other else contrast.baseline.gains
-    return span
-
-
 def why_untestable(contrast: Contrast) -> str | None:
-    if mean_interval(span_of(contrast))[0] <= 0:
+    if mean_interval(contrast.spans)[0] <= 0:
         return "on the held-out examples, the metric is not clearly above its value on the counterfactuals or by chance"
     return None
 
@@ -81,14 +74,10 @@ def run_path_tests(
     contrast: Contrast, tests: Sequence[PathTest], members: Collection[Node] | None, phase: Phase
 ) -> None:
     """They have the same arguments. Without `members`, their designs already name their nulls."""
-    options, edges, span = (
-        tests[0].arguments,
-        [test.design.edge for test in tests],
-        abs(float(span_of(contrast).mean())),
-    )
+    options, edges, span = (tests[0].arguments, [test.design.edge for test in tests], abs(float(contrast.spans.mean())))
     ends = list(dict.fromkeys(node for edge in edges for node in (edge.up, edge.down)))
     patcher, progress = PathPatcher(contrast, ends), phase(0.05, 0.4, "Patching each edge.")
-    patches = ((edge, patcher.change(edge.up)[None]) for edge in edges)
+    patches = ((test.design, patcher.change(test.design.up)[None]) for test in tests)
     drops = patcher.drops(patches, lambda done: progress(done / len(edges))) / span
     p_values, _ = sign_flip_test(drops, max(LEAST_FLIPS, FLIPS_AN_EDGE * len(tests)), np.random.default_rng(0))
     floor = contrast.baseline.noise_floor
@@ -116,7 +105,7 @@ def _add_nulls(
     if members is not None:
         for test in tests:
             test.design.non_members = nulls.draw(test.design, {*members, test.design.up}, n)
-    patches = ((test.design.edge, nulls.changes(test.design, n)) for test in tests)
+    patches = ((test.design, nulls.changes(test.design, n)) for test in tests)
     null_drops = patcher.drops(patches, lambda done: progress(done / len(tests) / n)) / span
     for test, own in zip(tests, null_drops.mean(1).reshape(len(tests), n), strict=True):
         gated = float(cast(Array, test.drops)[: patcher.contrast.n].mean())

@@ -78,6 +78,11 @@ def _require_suitable(behavior: BehaviorRecord, selection: Selection) -> None:
     require_heldout(behavior)
     if any(target.edge.up.is_component for target in selection.targets):
         require_counterfactuals(behavior, "and pass it as `behavior_id`")
+    if across := next((target.edge for target in selection.targets if target.edge.positions == "attention"), None):
+        raise Refusal(
+            f"{across.name} has the type attention_mediated, which a test on a behaviour cannot show. Test it on a "
+            "capture, with `capture_run_id`, or give it another type."
+        )
     if selection.options.baseline != "zero":
         raise Refusal("On a behaviour an edge takes its counterfactual value, or else zero. Leave out `baseline`.")
 

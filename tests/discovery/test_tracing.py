@@ -173,7 +173,9 @@ def test_without_counterfactuals_only_neurons_and_features_trace(agent, relay):
     trace = agent.job("trace_behavior", behavior_id=bare, basis="neurons")
     assert (trace["ablation"], signs(trace["candidates"])) == ("zero", NEURONS)
     tested = agent.job("validate_circuit_edges", run_id=trace["run_id"])
-    assert [edge for edge in tested["edges"] if not edge["passed"]] == []
+    assert [
+        (edge["reason"], edge["effect_size"], edge["null_threshold"]) for edge in tested["edges"] if not edge["passed"]
+    ] == []
     assert agent.job("trace_behavior", behavior_id=bare, sae_ids=list(relay.saes.values()))["faithfulness"] > 0.85
 
 
@@ -228,3 +230,54 @@ def test_a_mib_graph_goes_out_whole_and_comes_back_as_a_claim(agent, relay, data
     assert "behavior_id" in agent.refusal("import_circuit_definition", source=path)
     for change, named in (({"cfg": graph["cfg"] | {"n_heads": 2}}, "n_heads"), ({"edges": {"m2->m0": {}}}, "m2->m0")):
         assert named in agent.refusal("import_circuit_definition", definition=graph | change, behavior_id=relay.id)
+
+
+def test_a_shortcut_past_a_member_is_no_edge(agent, relay):
+    run_id = agent.job("trace_behavior", behavior_id=relay.id, basis="features")["run_id"]
+    keys = [[relay.feature(0, "a"), relay.feature(2, "j")], [relay.feature(1, "b"), "output"]]
+    tested = agent.job("validate_circuit_edges", run_id=run_id, candidate_keys=keys)
+    assert [edge["effect_size"] for edge in tested["edges"]] == pytest.approx([0, 0], abs=1e-3)
+
+
+def test_no_test_uses_a_prompt_that_the_trace_was_fitted_on(agent, relay):
+    def prompts(result, section="prompts"):
+        return [tuple(row["prompt"]) for row in agent.section(result["manifest_id"], section)]
+
+    trace, examples = agent.job("trace_behavior", behavior_id=relay.id, basis="features"), wired.examples(then=" no")
+    rotated = [own | {"counterfactual": examples[n - 1]["counterfactual"]} for n, own in enumerate(examples)]
+    other = agent.job("define_behavior", model_id=relay.model_id, name="Rotated", examples=rotated)["behavior_id"]
+    keys = [key(edge)[:2] for edge in trace["candidates"] if edge["down"]["node"] != "output"]
+    circuit_id = agent.call("build_circuit_from_discovery", run_id=trace["run_id"], name="Part", candidate_keys=keys)[
+        "id"
+    ]
+    for result in (
+        agent.job("validate_circuit_edges", run_id=trace["run_id"], behavior_id=other),
+        agent.job("run_circuit_faithfulness", circuit_id=circuit_id),
+    ):
+        assert prompts(result)
+        assert set(prompts(result)).isdisjoint(prompts(trace, "examples")[:20])
+
+
+def test_respelling_a_circuit_buys_no_fresh_tally(agent, relay):
+    def tested(ports, **notes):
+        path = [
+            ("embed", "mlp:0", None),
+            *(("mlp:0", "head:1.1", port) for port in ports),
+            ("head:1.1", "output", None),
+        ]
+        edges = [{"up": {"node": up}, "down": {"node": down}, "port": port, **notes} for up, down, port in path]
+        members = [{"node": node} for node in ("embed", "mlp:0", "head:1.1", "output")]
+        return agent.call("create_circuit", name="Path", behavior_id=relay.id, members=members, edges=edges)["id"]
+
+    for seed, ports in enumerate([[None], "qkv", [None, "k"]]):
+        assert agent.job("run_circuit_faithfulness", circuit_id=tested(ports), seed=seed)["tally"]["tests"] == seed + 1
+    assert "cannot show" in agent.refusal("validate_circuit_edges", circuit_id=tested("k", type="attention_mediated"))
+
+
+def test_a_basis_that_carries_little_says_so(agent, data):
+    study = wired.study(
+        agent, data, [[wired.wire("s", "out", 0.3)]], {"s": wired.uniform(0), "out": 3 * wired.uniform(0)}
+    )
+    trace = agent.job("trace_behavior", behavior_id=study.id, basis="neurons")
+    assert (trace["coverage"], trace["candidates"][0]["score"]) == pytest.approx((1 / 11, 1 / 11), abs=1e-3)
+    assert "removes only 9%" in trace["notes"][0]

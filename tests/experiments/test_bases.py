@@ -1,5 +1,6 @@
 """Circuits, estimates and path patches against slow, obvious implementations."""
 
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
@@ -20,13 +21,15 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.edge_basis import EdgeBasis
 from mistudio_mcp.experiments.node_basis import NodeBasis, neuron_sites
-from mistudio_mcp.experiments.paths import PathPatcher
+from mistudio_mcp.experiments.paths import PathDesign, PathPatcher
 from mistudio_mcp.graph.claims import Edge
 from mistudio_mcp.graph.components import BlockShape, ComponentGraph
 from mistudio_mcp.graph.nodes import OUTPUT, Node
 from mistudio_mcp.graph.sites import EMBEDDINGS
+from tests.support import wired
 from tests.support.by_edges import ByEdges
 from tests.support.families import CONFIGS, save_family
+from tools.path_shams import passes, selected, shuffled
 
 RNG = np.random.default_rng(0)
 
@@ -66,7 +69,9 @@ def test_every_family_runs_as_a_circuit(tmp_path, family):
     singles = np.random.default_rng(0).choice(basis.ranked, 12, replace=False)
     edges = list(map(basis.graph.edge, singles.tolist()))
     patcher = PathPatcher(contrast, [edge.up for edge in edges])
-    patched = patcher.drops((edge, patcher.change(edge.up)[None]) for edge in edges)
+    patched = patcher.drops(
+        (PathDesign(up=edge.up, down=edge.down, port=edge.port), patcher.change(edge.up)[None]) for edge in edges
+    )
     assert basis.full - basis.run([basis.without(np.array([n])) for n in singles]) == pytest.approx(patched, abs=2e-4)
 
     sparse = basis.graph.random_circuit(14, np.random.default_rng(1))
@@ -155,7 +160,9 @@ def test_neurons_and_the_edges_between_them_equal_the_obvious_ones(gpt2):
     patches = holding(nodes[0]), lambda at, values: arrived[3].where(only_target, values) if at == 3 else values
     drops = [basis.full[0] - float(plain.run(own, plain.embed(own.prompt), on_neurons=p)[0]) for p in patches]
     patcher, edges = PathPatcher(basis.contrast, nodes), [Edge(nodes[0], OUTPUT), Edge(nodes[0], nodes[2])]
-    ours = patcher.drops((edge, patcher.change(edge.up)[None]) for edge in edges)
+    ours = patcher.drops(
+        (PathDesign(up=edge.up, down=edge.down, port=edge.port), patcher.change(edge.up)[None]) for edge in edges
+    )
     assert ours[:, 0] == pytest.approx(drops, rel=0.05, abs=2e-6)
 
 
@@ -201,3 +208,20 @@ def test_a_soft_mask_keeps_its_size_whichever_way_the_logits_move(logits, share)
     total = soft_top(values, share * len(logits)).sum()
     assert total.item() == pytest.approx(share * len(logits), rel=1e-3)
     assert torch.autograd.grad(total, values)[0].abs().max() < 1e-4
+
+
+def test_edges_that_a_trace_of_shuffled_answers_selects_do_not_pass(gpt2, tmp_path):
+    folder = wired.save_wired(tmp_path, wired.RELAY_BLOCKS, {"s": wired.uniform(0)}, heads=wired.RELAY_HEADS)
+    relay = Runner(LanguageModel(folder, "float32", torch.device("cpu")))
+    words = [
+        Item(prompt=[0, 5 + n, 4], answers=[[3]], distractors=[[4]], counterfactual=[0, 45 + n, 4]) for n in range(40)
+    ]
+    real = Behavior(metric="logit_diff", items=words)
+    assert passes(relay, real, selected(relay, real)) == [True] * 10
+    noise = Behavior(metric="logit_diff", items=[item(length, at) for length in range(6, 16) for at in range(1, 7)])
+    rng, found = np.random.default_rng(0), []
+    for runner, behavior in [(relay, real), (gpt2[0], noise)] * 5:
+        with suppress(Refusal):  # The two answers can cancel exactly.
+            found += passes(runner, own := shuffled(behavior, rng), selected(runner, own))
+    assert len(found) > 100
+    assert np.mean(found) <= 0.05

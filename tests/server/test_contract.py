@@ -48,6 +48,8 @@ def tour(agent, files):
         "behavior_id": agent.job("define_behavior", model_id=model_id, name="Echo", examples=examples)["behavior_id"]
     }
     agent.job("screen_components", **behavior)
+    traced = agent.job("trace_behavior", **behavior, basis="features")
+    agent.call("get_validation_manifest", manifest_id=traced["manifest_id"])
     for tool in ("run_genetics_protocol", *(f"measure_{name}" for name in CODES)):
         agent.call(
             "get_validation_manifest",
@@ -102,7 +104,7 @@ def undescribed(schema):
 def test_the_listing_is_described_hinted_and_within_budget(agent):
     tools = agent.tools()
     assert len(tools) <= 50
-    assert sum(len(json.dumps([tool.name, tool.description, tool.input_schema])) for tool in tools) < 52_000
+    assert sum(len(json.dumps([tool.name, tool.description, tool.input_schema])) for tool in tools) < 56_000
     for tool in tools:
         hints = tool.annotations
         assert tool.title

@@ -9,7 +9,7 @@ from tests.support import planted
 from tests.support.pipeline import run_every_job
 
 DELETIONS = ("delete_circuit", "delete_asset")
-NEED_DOWNLOADS = ("gpt2-small-res-jb", "owner/repo", 'builtin="ioi"')
+NEED_REAL_MODELS = ("gpt2-small-res-jb", "owner/repo", 'builtin="', 'basis="neurons"')
 """These must reach the tool, and may then fail."""
 PLANTED = {
     "[1, 310, 2, 77]": "[0, 0, 1, 3]",
@@ -85,7 +85,7 @@ def test_every_example_runs(agent, files, data):
         reply = agent.portal.call(agent.client.call_tool, tool, arguments_of(tool, text))
         task = reply.structured_content or {}
         error = reply.content[-1].text if reply.is_error else agent.finish(task)["error"] if "task_id" in task else None
-        if any(name in text for name in NEED_DOWNLOADS) or tool == "calibrate_circuit_strength":
+        if any(name in text for name in NEED_REAL_MODELS) or tool == "calibrate_circuit_strength":
             assert not re.search("Invalid call|Unexpected", error or ""), (tool, text, error)
         else:
             assert error is None, (tool, text, error)

@@ -35,6 +35,9 @@ def run_every_job(agent, files, job):
     ]
     behavior = {"behavior_id": job("define_behavior", model_id=model_id, name="Echo", examples=examples)["behavior_id"]}
     job("screen_components", **behavior, top=3)
+    pairs = [own | {"answer": own["prompt"][-3:], "counterfactual": f"{own['prompt'][:-3]}w1b"} for own in examples]
+    paired = job("define_behavior", model_id=model_id, name="Paired", examples=pairs)["behavior_id"]
+    job("validate_circuit_edges", run_id=job("trace_behavior", behavior_id=paired, refine=False)["run_id"])
     components = [f"feature:{layers[1]['sae_id']}:0", "mlp:2"]
     for tool in (*(f"measure_{name}" for name in CODES), "run_genetics_protocol"):
         job(tool, **behavior, components=components, ablation="zero")
@@ -44,7 +47,7 @@ def run_every_job(agent, files, job):
         "capture_run_id": capture_id,
         "run_id": run_id,
         **circuit,
-        **behavior,
+        "behavior_id": paired,
         **layers[0],
     }
 

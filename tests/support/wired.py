@@ -106,14 +106,16 @@ def mlps(*layers):
     return [f"mlp:{layer}" for layer in layers]
 
 
+RELAY_BLOCKS = [[wire("s", "a"), wire("s", "e")], [wire("b", "out", 0.4)], [wire("b", "j", 0.2)]]
+RELAY_HEADS = {
+    (0, 1): ({}, {}, {"s": 1}, {"d": 3}),
+    (1, 0): ({}, {}, {"a": 1}, {"b": 3}),
+    (1, 1): (None, {"a": 1}, {"one": 1}, {"out": 1}),
+    (2, 0): ({"b": 1}, {"one": 1}, {"one": 1}, {"out": 1.5}),
+}
+
+
 def relay(agent, folder, **options):
     """The word's signal reaches the next token through a v and a k, and there through a q, an MLP and an inhibitory
     MLP. Head 0.1 and neuron 0.1 change with the word, and feed nothing."""
-    blocks = [[wire("s", "a"), wire("s", "e")], [wire("b", "out", 1.6)], [wire("b", "j", 0.8)]]
-    heads = {
-        (0, 1): ({}, {}, {"s": 1}, {"d": 3}),
-        (1, 0): ({}, {}, {"a": 1}, {"b": 3}),
-        (1, 1): (None, {"a": 1}, {"one": 1}, {"out": 4}),
-        (2, 0): ({"b": 1}, {"one": 1}, {"one": 1}, {"out": 5}),
-    }
-    return study(agent, folder, blocks, heads=heads, **options)
+    return study(agent, folder, RELAY_BLOCKS, heads=RELAY_HEADS, **options)

@@ -2,7 +2,8 @@
 
 make bench                                                    random weights of GPT-2's size; no downloads
 make bench ARGS="--random 2b"
-make bench ARGS="--model ID --corpus FILE --sae A --sae B"    and genetics on the real GPT-2
+make bench ARGS="--model ID --corpus FILE --sae A --sae B"    and genetics and tracing on the real GPT-2
+make bench ARGS=--trace                                       tracing alone, on the real GPT-2
 """
 
 import argparse
@@ -25,6 +26,7 @@ from tools import ioi
 from tools.bench import baselines
 from tools.bench.harness import Bench, Cost
 from tools.bench.random_assets import PRESETS, save_random_assets
+from tools.bench.tracing import PROMPTS, tracing
 
 AGREEMENT = {"float32": 0.01, "bfloat16": 0.25, "float16": 0.25}
 SHUFFLE_NOISE = 0.1
@@ -74,12 +76,15 @@ def loop(bench: Bench, options: argparse.Namespace, device: torch.device) -> tup
 
 
 @torch.no_grad()
-def made_up_task(model: ModelRecord, device: torch.device) -> tuple[list[Json], list[str]]:
+def made_up_task(
+    model: ModelRecord, device: torch.device, n: int = 48, changed: slice = slice(None)
+) -> tuple[list[Json], list[str]]:
     """For random weights: IOI's shape, with the model's own best word as the answer, and heads at IOI's depths."""
-    prompts, donors = np.random.default_rng(0).integers(3, 1000, (2, 48, 14))
-    logits = baselines.load_bridge(model, device)(torch.tensor(np.c_[np.zeros(48, int), prompts], device=device))[
-        :, -1, 3:
-    ]
+    prompts, others = np.random.default_rng(0).integers(3, 1000, (2, n, 14))
+    donors, bridge = prompts.copy(), baselines.load_bridge(model, device)
+    donors[:, changed] = others[:, changed]
+    batches = torch.tensor(np.c_[np.zeros(n, int), prompts], device=device).split(48)
+    logits = torch.cat([bridge(batch)[:, -1, 3:].clone() for batch in batches])
 
     def text(tokens: object) -> str:
         return " ".join(f"w{token - 3}" for token in tokens)
@@ -92,10 +97,20 @@ def made_up_task(model: ModelRecord, device: torch.device) -> tuple[list[Json], 
     return examples, [f"head:{layer}.{layers[:n].count(layer)}" for n, layer in enumerate(layers)]
 
 
+def real_gpt2(bench: Bench) -> ModelRecord:
+    return bench.workspace.catalog.get(ModelRecord, bench.job("register_model", source=GPT2)["model_id"])
+
+
+def trace(bench: Bench, random_model: ModelRecord | None, device: torch.device) -> None:
+    """A made-up counterfactual changes one word, as late as IOI's does."""
+    if not random_model:
+        return tracing(bench, real_gpt2(bench), {"builtin": "ioi_flip", "n_examples": PROMPTS}, device)
+    examples = made_up_task(random_model, device, PROMPTS, changed=slice(8, 9))[0]
+    return tracing(bench, random_model, {"examples": examples}, device)
+
+
 def genetics(bench: Bench, random_model: ModelRecord | None, device: torch.device) -> bool:
-    model = random_model or bench.workspace.catalog.get(
-        ModelRecord, bench.job("register_model", source=GPT2)["model_id"]
-    )
+    model = random_model or real_gpt2(bench)
     examples, heads = made_up_task(model, device) if random_model else (ioi.examples(), ioi.EIGHT)
     behavior_id = bench.job("define_behavior", model_id=model.id, name="Benchmark", examples=examples)["behavior_id"]
     manifest = bench.manifest(bench.job("run_genetics_protocol", behavior_id=behavior_id, components=heads))
@@ -106,6 +121,7 @@ def genetics(bench: Bench, random_model: ModelRecord | None, device: torch.devic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--random", choices=PRESETS, default="gpt2")
+    parser.add_argument("--trace", action="store_true")
     parser.add_argument("--model")
     parser.add_argument("--corpus")
     parser.add_argument("--sae", action="append")
@@ -118,6 +134,11 @@ def main() -> None:
     if options.model and not (options.corpus and options.sae):
         parser.error("--model needs --corpus and --sae")
     with tempfile.TemporaryDirectory() as temporary:
+        if options.trace:
+            bench = Bench(options.home or Path(temporary, "home"), [], options.device)
+            trace(bench, None, resolve_device(options.device))
+            bench.executor.close()
+            return
         if is_random := not options.model:
             options.model, options.corpus, options.sae = save_random_assets(
                 Path(temporary), options.random, options.documents
@@ -129,6 +150,7 @@ def main() -> None:
         )
         model, agrees = loop(bench, options, device)
         agrees &= genetics(bench, model if is_random else None, device)
+        trace(bench, model if is_random else None, device)
         if device.type == "cuda":
             print(f"\nPeak on the card, baselines included: {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB")
         bench.executor.close()

@@ -52,7 +52,7 @@ class Arrow:
         """Its outline, around the point at which the edge ends."""
         reach = 3 + self.width / 2
         if self.link.sign < 0 and (self.style.is_barred or self.link.subject):
-            return [(-4, -reach - 3), (-8, -reach - 3), (-8, reach + 3), (-4, reach + 3)]
+            return [(-4, -reach - 2), (-8, -reach - 2), (-8, reach + 2), (-4, reach + 2)]
         return [(0, 0), (-10, -reach), (-10, reach)]
 
     @property

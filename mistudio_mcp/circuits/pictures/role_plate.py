@@ -8,12 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from typing import Any
 
 from rich.cells import cell_len, chop_cells
 
 from mistudio_mcp.circuits.pictures.arrows import Arrow
 from mistudio_mcp.circuits.pictures.boxes import Box
-from mistudio_mcp.circuits.pictures.layout import Spot, arrange, through
+from mistudio_mcp.circuits.pictures.layout import Slot, Spot, arrange, through
 from mistudio_mcp.circuits.pictures.plates import TIP, Caption, Frame, Plate, Stroke, fill_of
 from mistudio_mcp.circuits.pictures.text import quoted, visible
 from mistudio_mcp.drawing import INK, MUTED
@@ -22,9 +23,9 @@ from mistudio_mcp.graph.nodes import Node
 
 MOST_EDGES, MOST_BETWEEN_UNITS = 80, 40
 """Drawn. More can't be followed by eye."""
-COMPONENT, UNIT = (58, 28), (168, 46)
+COMPONENT, UNIT, WIDE = (62, 28), (168, 46), (150, 28)
 """Width and height."""
-GAP, ROW_GAP, LANE = 16, 38, 9
+GAP, ROW_GAP, LANE = 14, 36, 9
 PORTS = {"q": -0.3, "k": 0, "v": 0.3, None: 0}
 """Where they lie, as a share of the width."""
 CELL, PROMPT_CELLS, UNIT_CELLS, FOOT = 7.3, 26, 29, 52
@@ -35,7 +36,7 @@ Place = tuple[int, str]
 
 
 @dataclass(frozen=True)
-class Sample:
+class PromptLine:
     """An example of the behaviour."""
 
     tokens: list[str]
@@ -51,7 +52,7 @@ def _chosen(arrows: Sequence[Arrow], most: int) -> list[int]:
     return sorted(sorted(range(len(arrows)), key=merit, reverse=True)[:most])
 
 
-def _ends(arrows: Sequence[Arrow], order: Sequence[str]) -> list[tuple[Place, Place]]:
+def _ends(arrows: Sequence[Arrow], order: Sequence[str], last: str) -> list[tuple[Place, Place]]:
     """Without a trace's roles for every edge, none is used."""
     if not all(arrow.link.roles for arrow in arrows):
         return [((arrow.up, ANYWHERE), (arrow.down, ANYWHERE)) for arrow in arrows]
@@ -63,7 +64,7 @@ def _ends(arrows: Sequence[Arrow], order: Sequence[str]) -> list[tuple[Place, Pl
     def arrives_at(arrow: Arrow, role: str) -> str:
         edge, later = arrow.link.edge, order[order.index(role) :] if role in order else order
         if edge.down.kind == "output":
-            return "last"
+            return last
         stays = (
             edge.up.is_component
             and edge.down.is_component
@@ -77,7 +78,7 @@ def _ends(arrows: Sequence[Arrow], order: Sequence[str]) -> list[tuple[Place, Pl
     ]
 
 
-def _bands(sample: Sample, used: set[str]) -> list[tuple[str, str]]:
+def _bands(sample: PromptLine, used: set[str]) -> list[tuple[str, str]]:
     """Each has a role and its words. A role that the example lacks comes before the last."""
     if ANYWHERE in used:
         return [(ANYWHERE, "".join(sample.tokens))]
@@ -102,7 +103,7 @@ def _title(node: Node) -> str:
 
 
 def _size(node: Node) -> tuple[int, int]:
-    return COMPONENT if node.is_component or node.kind == "error" else UNIT
+    return WIDE if node.kind == "output" else COMPONENT if node.is_component or node.kind == "error" else UNIT
 
 
 def _captions(box: Box, x: float, top: float, ports: set[str]) -> list[Caption]:
@@ -116,11 +117,11 @@ def _captions(box: Box, x: float, top: float, ports: set[str]) -> list[Caption]:
     return [Caption(x, top + (10 if ports else height / 2), _title(node), 11, INK, True, node.kind == "head"), *letters]
 
 
-def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: Sample, order: Sequence[str]) -> Plate:
+def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, order: Sequence[str]) -> Plate:
     """`order` has the behaviour's roles."""
     nodes = [box.member.node for box in boxes]
     drawn = _chosen(arrows, MOST_EDGES if all(node.is_component for node in nodes) else MOST_BETWEEN_UNITS)
-    every_ends = _ends(arrows, order)
+    every_ends = _ends(arrows, order, sample.roles[-1])
     ends = [every_ends[number] for number in drawn]
     places = list(dict.fromkeys(place for both in ends for place in both))
     bands = _bands(sample, {role for _, role in places})
@@ -130,7 +131,7 @@ def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: Sample, order
     words = [_ending(text, PROMPT_CELLS * (3 if len(bands) == 1 else 1)) for _, text in bands]
     least = [GAP + CELL * max(cell_len(text), len(role)) for (role, _), text in zip(bands, words, strict=True)]
     for band, count in Counter(spot.band for spot in spots).items():
-        least[band] = max(least[band], min(420, 40 * count))
+        least[band] = max(least[band], min(300, 26 * count))
     layout = arrange(spots, [(places.index(up), places.index(down)) for up, down in ends], LANE, least)
 
     heights = [max(_size(nodes[box])[1] for box, _ in places if nodes[box].site == site) for site in sites]
@@ -144,12 +145,29 @@ def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: Sample, order
         captions = _captions(boxes[box], x, tops[layer], {port for port in ports if port})
         return Frame(box, x - width / 2, tops[layer], width, height, fill_of(nodes[box]), captions)
 
-    def stroke(number: int, route: Sequence[tuple[int, int]]) -> Stroke:
+    def landing(number: int, route: Sequence[Slot]) -> tuple[object, object]:
+        """The port at which an edge arrives, and its place there. At a head only the two signs are set apart."""
+        link = arrows[number].link
+        return (route[-1], link.edge.port), (link.sign if link.edge.port else (layout.centres[route[-2]], number))
+
+    landings: dict[object, set[Any]] = defaultdict(set)
+    for port, place in map(landing, drawn, layout.routes):
+        landings[port].add(place)
+
+    def stroke(number: int, route: Sequence[Slot]) -> Stroke:
         arrow, (width, height) = arrows[number], _size(nodes[arrows[number].down])
+        port, place = landing(number, route)
+        aside = (sorted(landings[port]).index(place) - (len(landings[port]) - 1) / 2) * min(
+            13, 0.9 * width / len(landings[port])
+        )
         stops = [(tops[slot[1]] + y, layout.centres[slot]) for slot in route[:-1] for y in (heights[slot[1]], 0)][1:]
-        x, y = layout.centres[route[-1]] + PORTS[arrow.link.edge.port] * width, tops[route[-1][1]] + height
+        x, y = layout.centres[route[-1]] + PORTS[arrow.link.edge.port] * width + aside, tops[route[-1][1]] + height
         points = [(across, along) for along, across in through([*stops, (y + TIP, x)])]
-        tag = Caption(x, y + 2 * TIP, arrow.tally, 8, is_centred=True) if arrow.tally else None
+        tag = (
+            Caption((points[-4][0] + x) / 2, (points[-4][1] + y) / 2, arrow.tally, 8, is_centred=True)
+            if arrow.tally
+            else None
+        )
         tip = [(x + side, y - back) for back, side in arrow.tip]
         return Stroke(number, points, tip, tag, 0.9 if arrow.link.rung == Rung.VALIDATED else 0.55)
 

@@ -15,7 +15,7 @@ from mistudio_mcp.circuits.pictures.arrows import STYLES, Arrow
 from mistudio_mcp.circuits.pictures.boxes import Box
 from mistudio_mcp.circuits.pictures.crossings import Crossing, strongest_crossings
 from mistudio_mcp.circuits.pictures.plates import Plate, by_layer
-from mistudio_mcp.circuits.pictures.role_plate import Sample, by_role
+from mistudio_mcp.circuits.pictures.role_plate import PromptLine, by_role
 from mistudio_mcp.circuits.pictures.text import Facts, figure, visible
 from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.circuits.views import top_tokens
@@ -59,7 +59,7 @@ class Scene:
         answer, *distractor = (
             "".join(lexicon.vocabulary[t] for t in own) for own in (item.answers[0], *item.distractors[:1])
         )
-        sample = Sample(tokens, role_by_token(item), answer, next(iter(distractor), None))
+        sample = PromptLine(tokens, role_by_token(item), answer, next(iter(distractor), None))
         return by_role(self.nodes, self.arrows, sample, roles_of(behavior))
 
     def _tokens(self, member: Member) -> list[str]:

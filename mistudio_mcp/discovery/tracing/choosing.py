@@ -13,6 +13,8 @@ STEPS_A_DOUBLING = 4
 STEPS_THAT_MUST_HOLD = 3
 """The size itself, and two larger ones."""
 COMPARED_EXAMPLES = 32
+MIB_EXAMPLES = 32
+"""Its circuits are dense, so each costs more than a plain pass."""
 MIB_SHARES = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1
 
 
@@ -68,8 +70,10 @@ def mib_areas(basis: Basis, scores: Array, progress: Progress) -> dict[str, floa
     """CPR and CMD. The last share is the whole model, whose faithfulness is 1."""
     ranked = basis.ranked
     orders = ranked[np.argsort(-scores[ranked], kind="stable")], by_magnitude(basis, scores)
-    metrics = basis.run([order[: int(share * len(order))] for order in orders for share in MIB_SHARES[:-1]], progress)
-    signed, unsigned = (np.r_[part, 1] for part in ((metrics - basis.empty).mean(1) / basis.span).reshape(2, -1))
+    circuits = [order[: int(share * len(order))] for order in orders for share in MIB_SHARES[:-1]]
+    n = min(MIB_EXAMPLES, basis.contrast.n)
+    gains = (basis.run(circuits, progress, range(n)) - basis.empty[:n]).mean(1) / (basis.full - basis.empty)[:n].mean()
+    signed, unsigned = (np.r_[part, 1] for part in gains.reshape(2, -1))
     return {
         "cpr": float(np.trapezoid(signed, MIB_SHARES)),
         "cmd": float(np.trapezoid(np.abs(1 - unsigned), MIB_SHARES)),

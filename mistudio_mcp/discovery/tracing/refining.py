@@ -20,11 +20,11 @@ from mistudio_mcp.schema import Array, Progress
 CANDIDATES = 2000
 STEPS = 400
 EXAMPLES = 4
-SIZES = 16, 200
+SIZES = 24, 160
 """For the full number of candidates."""
-TEMPERATURE = 0.3
-JITTER = 0.5
-LEARNING_RATE = 0.2
+TEMPERATURE = 0.15
+JITTER = 0.3
+LEARNING_RATE = 0.08
 FAINTEST = 0.01
 """A weight under this counts as 0, so that most nodes need not be computed."""
 BISECTIONS = 30

@@ -32,7 +32,7 @@ from mistudio_mcp.store.files import content_hash
 from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import TraceRecord, new_id
 
-MOSTLY_ERRORS = 0.5
+MOST = 0.5
 _HEADLINE = {"behavior_id", "basis", "n_edges", "faithfulness", "error", "in_sample"}
 
 
@@ -116,7 +116,7 @@ def _notes(traced: Traced, arguments: TraceBehavior, found: Fit, report: TraceRe
     is_off = abs(1 - report.faithfulness) > arguments.tolerance
     applies = {
         f"The curve is in-sample, and the edges earn no rung. Call define_behavior with {LEAST_TO_SPLIT} or more "
-        "distinct prompts, and better 100.": report.in_sample,
+        "prompts that are no mirror images of each other, and better 100.": report.in_sample,
         "The model does not clearly show this behaviour, so the circuit may be of nothing in particular, and its edges "
         "earn no rung.": not traced.behavior.shown and not report.in_sample,
         f"max_edges={arguments.max_edges} was not enough to come within the tolerance and stay there. This is the "
@@ -124,11 +124,10 @@ def _notes(traced: Traced, arguments: TraceBehavior, found: Fit, report: TraceRe
         "The circuit was within the tolerance on the fitting examples, and is outside it on the held-out ones.": (
             found.is_within_tolerance and is_off
         ),
-        "Refining did not beat the estimates on the fitting examples, so their order was kept.": (
-            arguments.refine and not found.is_refined
-        ),
+        f"Ablating all {arguments.basis} removes only {report.coverage:.0%} of the behaviour, and faithfulness is a "
+        'share of that. Try basis="components".': report.coverage < MOST,
         "The error nodes alone give most of the behaviour, so these SAEs explain little of it.": (
-            (report.faithfulness_of_errors_alone or 0) > MOSTLY_ERRORS
+            (report.faithfulness_of_errors_alone or 0) > MOST
         ),
         "Without counterfactuals, nodes are ablated to zero, which can take the model off its distribution.": (
             report.ablation == "zero"

@@ -71,6 +71,8 @@ class TraceReport(Model):
     """For features: with the error nodes ablated too."""
     faithfulness_of_errors_alone: Number | None = Field(default=None, exclude_if=is_none)
     """For features: with no feature at all."""
+    coverage: Number
+    """The share of the behaviour that the empty circuit loses. The rest goes round all of its neurons or features."""
     m_full: Number
     """The whole model's mean metric on those examples."""
     m_empty: Number
@@ -96,7 +98,7 @@ class TracedEdge(Model):
     down: Node
     port: Port | None
     score: Number
-    """The estimate, as a share of m_full - m_empty."""
+    """The estimate, as a share of the behaviour."""
     sign_consistency: Number
     roles: dict[str, Number]
     direct_share: Number | None = None

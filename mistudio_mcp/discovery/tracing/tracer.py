@@ -21,7 +21,7 @@ from mistudio_mcp.discovery.tracing.schemas import BasisName, TraceBehavior, Tra
 from mistudio_mcp.engine.devices import require_memory
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.experiments.basis import Basis
+from mistudio_mcp.experiments.basis import FAINTEST_SPAN, Basis
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.curves import circuit_of, curve, point, powers_of_two
 from mistudio_mcp.experiments.edge_basis import EdgeBasis
@@ -35,7 +35,8 @@ MOST_EXAMPLES, MOST_TOKENS, LEAST_EXAMPLES = 128, 8192, 16
 """Of each half. Long prompts are fewer."""
 JOINED_EXAMPLES = 40
 LEAST_ROLE_SHARE = 0.1
-LEAST_SPAN = 1e-6
+ROUNDING = 1e-6
+"""Of the largest estimate."""
 
 
 def halves(behavior: Behavior) -> tuple[Behavior, Behavior | None]:
@@ -57,7 +58,7 @@ def _usable(basis: EdgeBasis | NodeBasis) -> EdgeBasis | NodeBasis:
     require_memory(
         basis.model.device, basis.bytes_needed, "This trace", "Use shorter prompts, fewer examples or another `basis`."
     )
-    if abs(basis.span) < LEAST_SPAN:
+    if abs(basis.span) < FAINTEST_SPAN:
         raise Refusal(
             "Nothing can be traced: ablating everything leaves the metric as it is. Give counterfactuals that change "
             "the model's answer, or choose another `basis`."
@@ -80,8 +81,8 @@ class Fit:
 def fit(runner: Runner, behavior: Behavior, arguments: TraceBehavior, vocabulary: Sequence[str], phase: Phase) -> Fit:
     basis = _usable(basis_on(runner, behavior, arguments.basis))
     estimates = estimate(basis, phase(0.05, 0.2, "Estimating."))
-    means = estimates.mean / abs(basis.span)
-    means[np.abs(means) < LEAST_SPAN * np.abs(means).max()] = 0
+    means = estimates.mean / basis.whole
+    means[np.abs(means) < ROUNDING * np.abs(means).max()] = 0
     order, is_refined = by_magnitude(basis, means), False
     if arguments.refine and (n_candidates := int(np.count_nonzero(means[order]))) > 2:
         rng = np.random.default_rng(arguments.seed)
@@ -116,7 +117,7 @@ def _joined(basis: NodeBasis, nodes: list[Node], arguments: TraceBehavior, progr
     numbers = np.arange(len(estimates.mean)).reshape(-1, 2, len(nodes))
     whole, direct = estimates.mean[numbers].swapaxes(0, 1)
     edges = []
-    for down, up in strongest_edges(whole, ROUNDING_FLOOR * abs(basis.span), arguments.max_edges):
+    for down, up in strongest_edges(whole, ROUNDING_FLOOR * basis.whole, arguments.max_edges):
         edge = Edge(nodes[up], [*nodes, OUTPUT][down])
         edges.append(_traced(basis, edge, estimates, numbers[down, 0, up], some.roles))
         if edge.up.dictionary and edge.down.dictionary:
@@ -131,7 +132,7 @@ def _traced(basis: Basis, edge: Edge, estimates: Estimates, number: int, roles: 
         up=edge.up,
         down=edge.down,
         port=edge.port,
-        score=by_role.sum() / abs(basis.span),
+        score=by_role.sum() / basis.whole,
         sign_consistency=estimates.consistency[number],
         roles={role: round(share, 2) for share, role in shares if share >= min(LEAST_ROLE_SHARE, shares[0][0])},
     )
@@ -156,6 +157,7 @@ def score(runner: Runner, behavior: Behavior, name: BasisName, scores: Array, si
         figures |= {key: point(basis, size, own).faithfulness for key, own in zip(parts, metrics, strict=True)}
     return figures | {
         "curve": points,
+        "coverage": abs(basis.span) / basis.whole,
         "m_full": basis.full.mean(),
         "m_empty": basis.empty.mean(),
         "ablation": basis.contrast.ablation,

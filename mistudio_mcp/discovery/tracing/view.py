@@ -8,6 +8,7 @@ import numpy as np
 
 from mistudio_mcp.assets.nodes import require_in_model, resolve_node
 from mistudio_mcp.behaviors.drafting import subject_of
+from mistudio_mcp.behaviors.schemas import Item
 from mistudio_mcp.discovery.candidates import edge_type, evidence_on, type_basis
 from mistudio_mcp.discovery.schemas import AttributionView, Candidate, TraceResult
 from mistudio_mcp.discovery.tracing.schemas import SCORES, TracedEdge, TracedNode, TraceReport
@@ -31,6 +32,16 @@ FIRST_CHARACTERS = 12_000
 def scores_of(manifest: StoredManifest) -> Array:
     scores: Array = np.load(manifest.file(SCORES, manifest.section("design")["scores_sha256"]))
     return scores
+
+
+def fitted_examples(workspace: Workspace, claims: Sequence[str]) -> list[Item]:
+    """Of every trace that has chosen one of these edges."""
+    estimates = (a for own in standings(workspace.catalog, claims) for a in own.at(Rung.ATTRIBUTION))
+    fitted = []
+    for manifest_id in sorted({attempt.source_id for attempt in estimates if attempt.subject.behavior_id}):
+        manifest = StoredManifest(workspace, workspace.catalog.get(ManifestRecord, manifest_id))
+        fitted += manifest.section("examples", slice(manifest.section("summary")["n_fitted"]))
+    return list(map(Item.model_validate, fitted))
 
 
 @dataclass(frozen=True)
