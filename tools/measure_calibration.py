@@ -1,6 +1,6 @@
 """Calibrates three circuits of different strength, and asks 30 other facts at each default dial. No judge grades those.
 
-python -m tools.measure_calibration HOME [THEME...]     (after `mistudio-mcp demo --steering --home HOME`)
+python -m tools.measure_calibration HOME [THEME:SHARE...]     (after `mistudio-mcp demo --steering --home HOME`)
 """
 
 import sys
@@ -13,7 +13,8 @@ from mistudio_mcp.store.records import CaptureRecord
 from tools.bench.harness import Bench
 from tools.other_facts import OTHER_FACTS
 
-SHARES_OF_MAXIMUM = {"string": 0.15, "exception": 0.5, "file": 1.5}
+CIRCUITS = "string:0.15", "exception:0.5", "file:1.5"
+"""Each has a theme, and its strength as a share of its features' maxima."""
 N_FACTS = 30
 
 bench = Bench(Path(sys.argv[1]), [], "auto")
@@ -40,9 +41,8 @@ def answers(circuit_id: str, dial: float) -> list[tuple[str, str, str]]:
     return [(OTHER_FACTS[t["prompt"]], t["unsteered_output"], t["samples"][0]["steered_output"]) for t in transcripts]
 
 
-for theme in sys.argv[2:] or SHARES_OF_MAXIMUM:
-    share = SHARES_OF_MAXIMUM[theme]
-    circuit_id, started = circuit_for(theme, share), time.perf_counter()
+for theme, share in (named.split(":") for named in sys.argv[2:] or CIRCUITS):
+    circuit_id, started = circuit_for(theme, float(share)), time.perf_counter()
     result = bench.job("calibrate_circuit_strength", circuit_id=circuit_id)
     print(
         f"{theme} at {share}, {time.perf_counter() - started:.0f} s: {result['calibration_status']}, {result['reason']}"

@@ -84,6 +84,13 @@ def summarize(circuit: Circuit) -> CircuitSummary:
     )
 
 
+def _next_step(circuit: Circuit) -> str:
+    draw = f"{call('render_circuit', circuit_id=circuit.record.id)} draws it"
+    if circuit.record.behavior_id and not circuit.faithfulness_tests and not circuit.obstacle:
+        return f"{call('run_circuit_faithfulness', circuit_id=circuit.record.id)} tests it, and {draw}."
+    return f"{draw}; see also rung_next_step."
+
+
 def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bool = False) -> CircuitResult:
     about, document, record = circuit.about, circuit.about.model_dump(mode="json"), circuit.record
     result = CircuitResult(
@@ -109,7 +116,7 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
             *notes,
             *[ONLY_CARRIED] * (bool(circuit.links) and all(link.type == "persistence" for link in circuit.links)),
         ],
-        next=f"{call('render_circuit', circuit_id=record.id)} draws it; see also rung_next_step.",
+        next=_next_step(circuit),
     )
     items = [*(_member(circuit, member) for member in circuit.members), *map(_edge, circuit.links)][offset:]
     shown = items if whole else leading(items, REPLY_CHARACTERS - len(to_json(result)) - len(items[:150]))
@@ -118,7 +125,9 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
     if len(shown) < len(items):
         result.next_offset = offset + len(shown)
         rest = call("get_circuit", circuit_id=record.id, offset=result.next_offset)
-        result.next = f"The lists are cut short: {rest} goes on. update_circuit takes whole lists, so not these."
+        result.next = (
+            f"The lists are cut short: {rest} goes on. update_circuit takes whole lists, so not these. {result.next}"
+        )
     return result
 
 

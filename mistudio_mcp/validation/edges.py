@@ -91,6 +91,7 @@ def _summary(
     return {
         "survival": {name: survival.rate for name, survival in orderings.by_ordering.items()},
         **orderings.model_dump(mode="json", exclude={"settings"}),
+        **({"uplift_reason": "Uplift is for edges on a corpus."} if options.behavior_id else {}),
         "n_tested": overall.tested,
         "n_passed": overall.passed,
         "n_undecided": sum(report.verdict == UNDECIDED for report in reports.values()),

@@ -37,6 +37,7 @@ METRIC = "top_member_activation"
 
 def run_faithfulness(job: Job, arguments: RunFaithfulness) -> FaithfulnessResult:
     circuit, source = resolve(job.workspace, arguments)
+    arguments = arguments.model_copy(update={"n_prompts": arguments.n_prompts_for(circuit)})
     job.progress(0.01, "Choosing prompts.")
     if isinstance(source, CaptureView):
         plan, metric_id = plan_on_capture(circuit, source, arguments), METRIC

@@ -60,9 +60,12 @@ class FaithfulnessPlan:
 
 def plan_on_capture(circuit: Circuit, capture: CaptureView, arguments: RunFaithfulness) -> FaithfulnessPlan:
     """The top site is read, and never ablated."""
-    rng, top_site = own_stream(circuit.digest, arguments.seed, arguments.n_prompts), list(circuit.features)[-1].site
+    rng, top_site = (
+        own_stream(circuit.digest, arguments.seed, arguments.n_prompts_for(circuit)),
+        list(circuit.features)[-1].site,
+    )
     top = [member.node for member in circuit.members if member.node.site == top_site]
-    prompts = draw_circuit_prompts(Sampler(capture), top, arguments.n_prompts, rng)
+    prompts = draw_circuit_prompts(Sampler(capture), top, arguments.n_prompts_for(circuit), rng)
     counts = {sae: capture.statistic(sae, "events") for sae in circuit.features if sae.site != top_site}
     design = _design(circuit, counts, arguments, rng, top_units=top)
     return FaithfulnessPlan(capture.provenance(circuit.features), design, [prompt.model_dump() for prompt in prompts])
@@ -72,11 +75,14 @@ def plan_on_behavior(
     job: Job, circuit: Circuit, record: BehaviorRecord, arguments: RunFaithfulness
 ) -> FaithfulnessPlan:
     """A stand-in takes its member's activations, so one that is silent on these few prompts serves too."""
-    rng, whole = own_stream(circuit.digest, arguments.seed, arguments.n_prompts), load_behavior(job.workspace, record)
+    rng, whole = (
+        own_stream(circuit.digest, arguments.seed, arguments.n_prompts_for(circuit)),
+        load_behavior(job.workspace, record),
+    )
     fitted = fitted_examples(job.workspace, [link.claim for link in circuit.links])
     if circuit.has_only_units and not fitted:
-        behavior = whole.subset(sorted(rng.permutation(record.n_examples)[: arguments.n_prompts].tolist()))
-    elif len((behavior := heldout_sample(whole, arguments.n_prompts, rng, fitted)).items) < MIN_PROMPTS:
+        behavior = whole.subset(sorted(rng.permutation(record.n_examples)[: arguments.n_prompts_for(circuit)].tolist()))
+    elif len((behavior := heldout_sample(whole, arguments.n_prompts_for(circuit), rng, fitted)).items) < MIN_PROMPTS:
         raise Refusal(f"Not testable: under {MIN_PROMPTS} independent examples are held out. Give the behaviour more.")
     runner = runner_for(job, circuit.provenance)
     if record.methods_revision == 1 and (why := Baseline(runner, whole).why_not_shown):

@@ -36,14 +36,17 @@ class RunFaithfulness(Arguments):
     """For sufficiency, ablate only so many non-members a layer, the most active. It earns no rung."""
     ablate_all_n: int | None = Field(default=None, ge=1, lt=2**31)
     """The same for the run that ablates everything."""
-    n_prompts: int = Field(default=16, ge=MIN_PROMPTS, le=128)
-    """Examples, or prompts drawn for each top member in turn."""
+    n_prompts: int | None = Field(default=None, ge=MIN_PROMPTS, le=128)
+    """Examples, or prompts for each top member in turn. Default: 16 for features alone, else 48."""
     curve: bool = False
     """On a behaviour, also score its strongest 1, 2, 4... edges or nodes."""
     seed: Seed = 0
     """For the prompts, the controls and the intervals."""
     force: bool = False
     """Use a stale capture."""
+
+    def n_prompts_for(self, circuit: Circuit) -> int:
+        return self.n_prompts or (16 if circuit.has_only_units else 48)
 
 
 class ControlScores(Model):

@@ -123,10 +123,12 @@ class EdgeResult(Model):
     `not testable` or `not resolved at this precision`."""
     effect_size: Number | None = None
     """The mean drop of the downstream unit over its scale, or of the metric as a share of the behaviour. Null where
-    not testable, as are the next four."""
+    not testable, as are the next figures."""
     null_threshold: Number | None = None
     """The effect size to beat, from unrelated directions of the same norm. On a behaviour it is measured only for an
     edge that has met the other conditions."""
+    gated_effect: Number | None = Field(default=None, exclude_if=is_none)
+    """On a behaviour: the effect size on the few examples that the nulls have. It is this that must beat them."""
     sign_consistency: Number | None = None
     """The share of prompts whose change has that sign."""
     relative_drop: Number | None = None

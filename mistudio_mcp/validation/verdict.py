@@ -90,7 +90,7 @@ class PathEffect(Effect):
             f"the {change} does not differ from 0": self.p_value > ALPHA,
             f"too few examples show the {change}": self.sign_consistency < sign_fraction,
             f"the {change} is under min_effect": abs(self.effect_size) < min_effect,
-            f"the {change} does not beat the matched null": self.null_threshold is not None
+            f"the {change} does not beat the matched null, on the null's examples": self.null_threshold is not None
             and self.sign * (self.gated_effect or 0) <= self.null_threshold + ROUNDING_FLOOR,
         }
         return next((reason for reason, fails in failures.items() if fails), None)

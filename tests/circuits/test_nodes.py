@@ -37,9 +37,9 @@ def test_a_circuit_of_heads_mlps_and_neurons_is_kept_drawn_and_studied(agent, st
     ]
     verdict = study.measure("run_genetics_protocol", **named)
     assert verdict["criteria"]["confounding_sensitivity"]["status"] == "pass"
-    assert verdict["criteria"]["epistasis"]["components"] == names[:-1]
+    assert verdict["criteria"]["epistasis"]["components"] == names[1:-1]
     assert [row[n] for n, row in enumerate(verdict["criteria"]["epistasis"]["matrix"])] == pytest.approx(
-        [1.04, 1.04, 0, 1.04], abs=0.05
+        [1.04, 0, 1.04], abs=0.05
     )
     assert agent.job("reproduce_validation", manifest_id=verdict["manifest_id"])["within_tolerance"]
 

@@ -132,7 +132,7 @@ def test_an_edge_that_any_change_would_move_does_not_beat_its_null(agent, data):
     circuit = agent.call("create_circuit", name="One", behavior_id=study.id, members=list(edge.values()), edges=[edge])
     (tested,) = agent.job("validate_circuit_edges", circuit_id=circuit["id"])["edges"]
     assert tested["effect_size"] == pytest.approx(1 / 7, abs=1e-3)
-    assert tested["reason"] == "tested, did not validate: the drop does not beat the matched null"
+    assert tested["reason"].startswith("tested, did not validate: the drop does not beat the matched null")
     assert tested["nulls"] == {"non_members": 7, "combinations": 13}
 
 

@@ -80,7 +80,8 @@ def register(job: Job, arguments: RegisterModel) -> RegisteredModel:
         n_heads=record.n_heads,
         dtype=dtype,
         revision=revision,
-        next=f"{call('list_assets', kind='published_sae', model_id=record.id)} shows SAEs for register_sae. "
+        next="To trace a task, call define_behavior. To mine a corpus, "
+        f"{call('list_assets', kind='published_sae', model_id=record.id)} shows SAEs for register_sae. "
         "If there are none, call register_dataset and train_sae.",
     )
 

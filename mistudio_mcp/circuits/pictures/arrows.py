@@ -132,6 +132,7 @@ class Arrow:
         test = attempt.details
         share, tokens = ("head", "the linked tokens") if self.crosses else ("direct", "the upstream one's tokens")
         null = "" if test["null_threshold"] is None else f" against a null of {figure(test['null_threshold'])}"
+        null += f" ({figure(test['gated_effect'])} on the null's examples)" if test.get("gated_effect") else ""
         share_that_agrees = f"{test['sign_consistency']:.0%} of {test['n_prompts']} prompts"
         parts = [
             f"{self.link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])}{null}",

@@ -15,6 +15,8 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 SWEEPS = 8
+MARGIN = 10
+"""At each side of a band."""
 
 Point = tuple[float, float]
 Slot = tuple[int, int]
@@ -57,13 +59,15 @@ def arrange(spots: Sequence[Spot], edges: Sequence[tuple[int, int]], lane: float
 
     breadths = list(least)
     for (_, band), slots in cells.items():
-        breadths[band] = max(breadths[band], sum(map(breadth, slots)))
+        breadths[band] = max(breadths[band], sum(map(breadth, slots)) + 2 * MARGIN)
     bounds, centres = np.cumsum([0, *breadths]).tolist(), dict[Slot, float]()
 
     def place(slots: list[Slot], band: int, wanted: Sequence[float]) -> None:
         sizes = np.array(list(map(breadth, slots)))
         packed = sizes.cumsum() - sizes / 2
-        starts = isotonic_regression(wanted - packed).x.clip(bounds[band], bounds[band + 1] - sizes.sum())
+        starts = isotonic_regression(wanted - packed).x.clip(
+            bounds[band] + MARGIN, bounds[band + 1] - MARGIN - sizes.sum()
+        )
         centres.update(zip(slots, (starts + packed).tolist(), strict=True))
 
     def pull(slot: Slot, band: int, side: int) -> float:

@@ -27,13 +27,14 @@ def _path(points: Sequence[layout.Point]) -> str:
 
 def _null_plot(test: dict[str, Any]) -> dict[str, Any]:
     """Horizontal positions for an effect among its null effects."""
-    effect, threshold = test["effect_size"], test["null_threshold"]
+    effect, threshold = test.get("gated_effect") or test["effect_size"], test["null_threshold"]
     low, high = min(effect, -threshold, *test["null_effects"]), max(effect, threshold, *test["null_effects"])
 
     def x(value: float) -> float:
         return round(PLOT_MARGIN + PLOT_WIDTH * float((value - low) / max(high - low, 1e-9)), 1)
 
     return {
+        "size": effect,
         "effect": x(effect),
         "zero": x(0),
         "band": (x(-threshold), x(threshold)),

@@ -67,7 +67,7 @@ class Plate:
 
 
 def fill_of(node: Node) -> str:
-    return FILLS.get(node.kind, "#f2f5f9")
+    return FILLS.get(node.kind, "#e9eff7")
 
 
 def _heading(node: Node) -> str:

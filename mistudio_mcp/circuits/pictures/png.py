@@ -22,7 +22,7 @@ from mistudio_mcp.drawing import DRAWING, INK, MUTED
 MARGIN, LEAST_WIDTH, LINE, CLAIM_LINE = 24, 600, 19, 15
 MOST_PIXELS = 4_500_000
 MOST_BYTES = 700_000  # In base64 this stays under the 1 MiB that clients accept.
-BAND = "#f8f9fb"
+BAND = "#f3f3ef"
 OTHER_SCRIPTS = (
     "DejaVu Sans",
     "Noto Sans CJK SC",

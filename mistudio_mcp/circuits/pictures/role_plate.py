@@ -21,7 +21,7 @@ from mistudio_mcp.drawing import INK, MUTED
 from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.graph.nodes import Node
 
-MOST_EDGES, MOST_BETWEEN_UNITS = 80, 40
+MOST_EDGES, MOST_BETWEEN_UNITS = 80, 30
 """Drawn. More can't be followed by eye."""
 COMPONENT, UNIT, WIDE = (62, 28), (168, 46), (150, 28)
 """Width and height."""
@@ -29,6 +29,7 @@ GAP, ROW_GAP, LANE = 14, 36, 9
 PORTS = {"q": -0.3, "k": 0, "v": 0.3, None: 0}
 """Where they lie, as a share of the width."""
 CELL, PROMPT_CELLS, UNIT_CELLS, FOOT = 7.3, 26, 29, 52
+UNITS_A_ROW = 3
 ANYWHERE = "any position"
 
 Place = tuple[int, str]
@@ -53,24 +54,22 @@ def _chosen(arrows: Sequence[Arrow], most: int) -> list[int]:
 
 
 def _ends(arrows: Sequence[Arrow], order: Sequence[str], last: str) -> list[tuple[Place, Place]]:
-    """Without a trace's roles for every edge, none is used."""
-    if not all(arrow.link.roles for arrow in arrows):
+    """An edge that no trace has placed starts where its source's other edges do."""
+    traced = [max(arrow.link.roles, key=arrow.link.roles.__getitem__, default=None) for arrow in arrows]
+    if not any(traced):
         return [((arrow.up, ANYWHERE), (arrow.down, ANYWHERE)) for arrow in arrows]
-    acts_at = [max(arrow.link.roles, key=arrow.link.roles.__getitem__) for arrow in arrows]
     writes: dict[int, Counter[str]] = defaultdict(Counter)
-    for arrow, role in zip(arrows, acts_at, strict=True):
-        writes[arrow.up].update({role: abs(arrow.link.strength or 0)})
+    for arrow, role in zip(arrows, traced, strict=True):
+        writes[arrow.up].update({role: abs(arrow.link.strength or 0)} if role else {})
+    usual = {box: roles.most_common()[0][0] for box, roles in writes.items() if roles}
+    acts_at = [role or usual.get(arrow.up, ANYWHERE) for arrow, role in zip(arrows, traced, strict=True)]
 
     def arrives_at(arrow: Arrow, role: str) -> str:
         edge, later = arrow.link.edge, order[order.index(role) :] if role in order else order
         if edge.down.kind == "output":
             return last
-        stays = (
-            edge.up.is_component
-            and edge.down.is_component
-            and edge.port in ("q", None)
-            and (edge.port or edge.down.kind == "mlp")
-        )
+        on_one_token = edge.port == "q" or edge.down.kind == "mlp"
+        stays = on_one_token and role != ANYWHERE
         return role if stays else next((own for own, _ in writes[arrow.down].most_common() if own in later), role)
 
     return [
@@ -80,7 +79,7 @@ def _ends(arrows: Sequence[Arrow], order: Sequence[str], last: str) -> list[tupl
 
 def _bands(sample: PromptLine, used: set[str]) -> list[tuple[str, str]]:
     """Each has a role and its words. A role that the example lacks comes before the last."""
-    if ANYWHERE in used:
+    if used == {ANYWHERE}:
         return [(ANYWHERE, "".join(sample.tokens))]
     runs = groupby(zip(sample.roles, sample.tokens, strict=True), key=lambda pair: pair[0])
     *bands, last = ((role, "".join(token for _, token in run)) for role, run in runs)
@@ -117,6 +116,32 @@ def _captions(box: Box, x: float, top: float, ports: set[str]) -> list[Caption]:
     return [Caption(x, top + (10 if ports else height / 2), _title(node), 11, INK, True, node.kind == "head"), *letters]
 
 
+def _rows(nodes: Sequence[Node], places: Sequence[Place]) -> list[int]:
+    """From the bottom. A site with many neurons or features at one role takes several."""
+    taken, keys = Counter[object](), []
+    for node, role in ((nodes[box], role) for box, role in places):
+        keys.append((node.site.order, 0 if node.is_component else taken[node.site, role] // UNITS_A_ROW))
+        taken[node.site, role] += 1
+    return list(map(sorted(set(keys)).index, keys))
+
+
+def _remarks(nodes: Sequence[Node], places: Sequence[Place], n_left_out: int) -> list[str]:
+    drawn = {box for box, _ in places}
+    applies = {
+        "A node stands above the tokens at which it writes. A bar ends an edge that works against the behaviour.": True,
+        "9.6 would be head 6 of layer 9, with its query, key and value as q, k and v.": any(
+            n.kind == "head" for n in nodes
+        ),
+        "A box says what it fires on, and after \u2192 what it promotes. Edges may run through attention.": any(
+            _size(node) == UNIT for node in nodes
+        ),
+        "A node that is drawn at several roles gets its inputs at all of them.": len(drawn) < len(places),
+        f"{n_left_out} weaker edges and {len(nodes) - len(drawn)} nodes are not drawn. The HTML and "
+        "the Markdown list them.": n_left_out,
+    }
+    return [remark for remark, holds in applies.items() if holds]
+
+
 def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, order: Sequence[str]) -> Plate:
     """`order` has the behaviour's roles."""
     nodes = [box.member.node for box in boxes]
@@ -126,16 +151,23 @@ def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, o
     places = list(dict.fromkeys(place for both in ends for place in both))
     bands = _bands(sample, {role for _, role in places})
     band_of = {role: number for number, (role, _) in enumerate(bands)}
-    sites = sorted({nodes[box].site for box, _ in places}, key=lambda site: site.order)
-    spots = [Spot(sites.index(nodes[box].site), _size(nodes[box])[0] + GAP, band_of[role]) for box, role in places]
+    rows = _rows(nodes, places)
+    spots = [
+        Spot(row, _size(nodes[box])[0] + GAP, band_of[role]) for row, (box, role) in zip(rows, places, strict=True)
+    ]
     words = [_ending(text, PROMPT_CELLS * (3 if len(bands) == 1 else 1)) for _, text in bands]
     least = [GAP + CELL * max(cell_len(text), len(role)) for (role, _), text in zip(bands, words, strict=True)]
     for band, count in Counter(spot.band for spot in spots).items():
         least[band] = max(least[band], min(300, 26 * count))
     layout = arrange(spots, [(places.index(up), places.index(down)) for up, down in ends], LANE, least)
 
-    heights = [max(_size(nodes[box])[1] for box, _ in places if nodes[box].site == site) for site in sites]
-    tops = [20 + sum(heights[layer + 1 :]) + ROW_GAP * (len(sites) - layer - 1) for layer in range(len(sites))]
+    heights = [
+        max(_size(nodes[box])[1] for (box, _), own in zip(places, rows, strict=True) if own == row)
+        for row in sorted(set(rows))
+    ]
+    tops = [20 + sum(heights[row + 1 :]) + ROW_GAP * (len(heights) - row - 1) for row in range(len(heights))]
+    fan = 3 * max(0, sum(nodes[box].kind == "output" for _, (box, _) in ends) - 6)
+    tops = [*(top + fan for top in tops[:-1]), tops[-1]]
     bottom = tops[0] + heights[0] + 12
 
     def frame(number: int) -> Frame:
@@ -182,14 +214,7 @@ def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, o
         captions.append(
             Caption(max(reach, min(output.x + output.width / 2, layout.bounds[-1] - reach)), 8, answer, 11, INK, True)
         )
-    remarks = [
-        "A node stands above the tokens at which it writes. A bar ends an edge that works against the behaviour."
-    ]
-    if len(drawn) < len(arrows):
-        left_out = len(boxes) - len({box for box, _ in places})
-        remarks.append(
-            f"{len(arrows) - len(drawn)} weaker edges and {left_out} nodes are not drawn, only listed in the page."
-        )
+    remarks = _remarks(nodes, places, len(arrows) - len(drawn))
     shaded = [
         (layout.bounds[n] + 2, layout.bounds[n + 1] - layout.bounds[n] - 4) for n in {spot.band for spot in spots}
     ]

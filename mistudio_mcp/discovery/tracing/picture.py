@@ -27,6 +27,6 @@ def draw_curve(report: TraceReport, tolerance: float) -> bytes:
         sample = "fitting examples (in-sample)" if report.in_sample else "held-out examples"
         axes.set(xlabel=counted.capitalize(), ylabel="Share of the behaviour", title=f"On {report.n_scored} {sample}")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=9)
+        figure.legend(frameon=False, fontsize=9, loc="outside lower center", ncols=2)
         figure.savefig(encoded := io.BytesIO(), format="png", dpi=110)
     return encoded.getvalue()

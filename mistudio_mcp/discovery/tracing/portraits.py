@@ -1,6 +1,7 @@
 """What the neurons and features of a trace fire on, and what they promote."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from mistudio_mcp.discovery.tracing.schemas import TracedNode
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.graph.nodes import Node
 
-SHOWN = 4
+SHOWN, SEARCHED = 4, 200
 LEAST_SHARE = 0.25
 """Of its peak, for a token to be named."""
 
@@ -31,7 +32,9 @@ def portraits(contrast: Contrast, nodes: Sequence[Node], vocabulary: Sequence[st
     )
 
     def spelled(ids: Tensor) -> list[str]:
-        return [vocabulary[token][:30] for token in list(dict.fromkeys(ids.tolist()))[:SHOWN]]
+        """Without the tokens that are only part of a character."""
+        words = (vocabulary[token][:30] for token in dict.fromkeys(ids.tolist()))
+        return list(islice((word for word in words if "\ufffd" not in word), SHOWN))
 
     def portrait(node: Node) -> TracedNode:
         values = torch.cat([own[node][is_word][:, 0] for own, is_word in sides])
@@ -42,7 +45,7 @@ def portraits(contrast: Contrast, nodes: Sequence[Node], vocabulary: Sequence[st
         return TracedNode(
             node=node,
             top_tokens=spelled(tokens[strongest.indices[strongest.values > LEAST_SHARE * peak.abs()]]),
-            promotes=spelled(logits.topk(min(SHOWN, len(logits))).indices),
+            promotes=spelled(logits.topk(min(SEARCHED, len(logits))).indices),
             peak=float(peak),
         )
 

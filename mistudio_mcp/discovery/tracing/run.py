@@ -121,9 +121,8 @@ def _notes(traced: Traced, arguments: TraceBehavior, found: Fit, report: TraceRe
         "earn no rung.": not traced.behavior.shown and not report.in_sample,
         f"max_edges={arguments.max_edges} was not enough to come within the tolerance and stay there. This is the "
         "nearest circuit; the curve shows what more would give.": not found.is_within_tolerance,
-        "The circuit was within the tolerance on the fitting examples, and is outside it on the held-out ones.": (
-            found.is_within_tolerance and is_off
-        ),
+        "The circuit was within the tolerance on the fitting examples, and is outside it on the held-out ones. More "
+        "examples, or a lower `tolerance`, would help.": (found.is_within_tolerance and is_off),
         f"Ablating all {arguments.basis} removes only {report.coverage:.0%} of the behaviour, and faithfulness is a "
         'share of that. Try basis="components".': report.coverage < MOST,
         "The error nodes alone give most of the behaviour, so these SAEs explain little of it.": (
