@@ -19,7 +19,7 @@ from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.edge_basis import graph_of
-from mistudio_mcp.experiments.paths import PathDesign
+from mistudio_mcp.experiments.edges import PathDesign
 from mistudio_mcp.graph.claims import Edge
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace

@@ -1,14 +1,15 @@
-"""The plan for testing one edge on a corpus: all that measuring it needs, and so what its manifest holds."""
+"""The plan for testing one edge: all that measuring it needs, and so what its manifest holds."""
 
 from collections.abc import Collection
 
 import numpy as np
+from pydantic import Field
 
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.links import marked, with_marks
 from mistudio_mcp.experiments.controls import MOST_NULLS
 from mistudio_mcp.experiments.corpus import Sampler
-from mistudio_mcp.graph.claims import Edge, Head
+from mistudio_mcp.graph.claims import Edge, Head, Port
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Model
@@ -99,3 +100,28 @@ def draw_design(sampler: Sampler, edge: Edge, n_nulls: int, keeps_mean: bool, rn
         scale=sampler.scale(edge.down),
         mediating_heads=list(edge.heads or sampler.leading_heads(edge)) if edge.positions == "attention" else None,
     )
+
+
+class PathDesign(Model):
+    up: Node
+    down: Node
+    port: Port | None
+    held: list[Node] = Field(default_factory=list)
+    """The circuit's features and errors in between."""
+    non_members: list[int] = Field(default_factory=list)
+    """The nulls' numbers: among the heads and MLPs, or in the source's own layer."""
+    seed: int = 0
+    """For any further nulls."""
+
+    @property
+    def edge(self) -> Edge:
+        return Edge(self.up, self.down, self.port)
+
+    @property
+    def combines(self) -> bool:
+        """Random directions are the last resort: in a wide model they do next to nothing."""
+        return len(self.non_members) > 1
+
+
+def is_direct(edge: Edge) -> bool:
+    return edge.up.is_component or edge.down.kind in ("head", "mlp")

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mistudio_mcp.engine.edits import Target
-from mistudio_mcp.experiments.paths import PathDesign, PathPatcher
+from mistudio_mcp.experiments.edges import PathDesign
+from mistudio_mcp.experiments.paths import PathPatcher
 from mistudio_mcp.graph.evidence import ROUNDING_FLOOR
 from mistudio_mcp.graph.nodes import EMBED, Dictionary, Node
 from mistudio_mcp.graph.sites import Site

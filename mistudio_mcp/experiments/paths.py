@@ -12,7 +12,6 @@ from itertools import islice
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from mistudio_mcp.engine.edits import Edit, Variant
@@ -20,38 +19,14 @@ from mistudio_mcp.engine.model import Inlet
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.walk import steps_of
 from mistudio_mcp.experiments.contrast import Contrast
-from mistudio_mcp.graph.claims import Edge, Port
+from mistudio_mcp.experiments.edges import PathDesign, is_direct
+from mistudio_mcp.graph.claims import Edge
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.sites import Site
-from mistudio_mcp.schema import Array, Model, Progress
+from mistudio_mcp.schema import Array, Progress
 
 CHANGES_IN_MEMORY = 2**25
 """Numbers."""
-
-
-class PathDesign(Model):
-    up: Node
-    down: Node
-    port: Port | None
-    held: list[Node] = Field(default_factory=list)
-    """The circuit's features and errors in between."""
-    non_members: list[int] = Field(default_factory=list)
-    """The nulls' numbers: among the heads and MLPs, or in the source's own layer."""
-    seed: int = 0
-    """For any further nulls."""
-
-    @property
-    def edge(self) -> Edge:
-        return Edge(self.up, self.down, self.port)
-
-    @property
-    def combines(self) -> bool:
-        """Random directions are the last resort: in a wide model they do next to nothing."""
-        return len(self.non_members) > 1
-
-
-def is_direct(edge: Edge) -> bool:
-    return edge.up.is_component or edge.down.kind in ("head", "mlp")
 
 
 class PathPatcher:

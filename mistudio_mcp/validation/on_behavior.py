@@ -13,7 +13,7 @@ from mistudio_mcp.experiments.bases import basis_for, elements_of
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.corpus import own_stream
 from mistudio_mcp.experiments.curves import point
-from mistudio_mcp.experiments.paths import PathDesign, is_direct
+from mistudio_mcp.experiments.edges import PathDesign, is_direct
 from mistudio_mcp.graph.claims import Edge, edge_claim
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
 from mistudio_mcp.graph.nodes import OUTPUT, in_order, why_not_runnable

@@ -13,9 +13,9 @@ import numpy as np
 
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.controls import rank_test
-from mistudio_mcp.experiments.edges import null_kinds
+from mistudio_mcp.experiments.edges import PathDesign, null_kinds
 from mistudio_mcp.experiments.path_nulls import PathNulls
-from mistudio_mcp.experiments.paths import PathDesign, PathPatcher
+from mistudio_mcp.experiments.paths import PathPatcher
 from mistudio_mcp.flips import sign_flip_test
 from mistudio_mcp.graph.evidence import DEFAULT_SIGN_FRACTION, Rung
 from mistudio_mcp.graph.nodes import Node

@@ -5,8 +5,7 @@ from pydantic import ConfigDict
 from mistudio_mcp.assets.provenance import Delta
 from mistudio_mcp.behaviors.schemas import Item
 from mistudio_mcp.experiments.circuits import CircuitDesign
-from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt
-from mistudio_mcp.experiments.paths import PathDesign
+from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt, PathDesign
 from mistudio_mcp.graph.nodes import Dictionary, Node
 from mistudio_mcp.schema import Json, Model
 from mistudio_mcp.store.manifests import Payload

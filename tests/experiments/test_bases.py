@@ -20,8 +20,9 @@ from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.edge_basis import EdgeBasis
+from mistudio_mcp.experiments.edges import PathDesign
 from mistudio_mcp.experiments.node_basis import NodeBasis, neuron_sites
-from mistudio_mcp.experiments.paths import PathDesign, PathPatcher
+from mistudio_mcp.experiments.paths import PathPatcher
 from mistudio_mcp.graph.claims import Edge
 from mistudio_mcp.graph.components import BlockShape, ComponentGraph
 from mistudio_mcp.graph.nodes import OUTPUT, Node

@@ -5,11 +5,10 @@ from pkgutil import resolve_name
 
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.formats.exporting import export_file
-from mistudio_mcp.circuits.pictures.scene import Scene
 from mistudio_mcp.circuits.schemas import RenderCircuit, Rendered
 from mistudio_mcp.store.workspace import Workspace
 
-# Imported on use: matplotlib would add most of a second to the server's start.
+# Imported on use: matplotlib and the layout would add most of a second to the server's start.
 _WRITERS = {
     "png": ("pictures.png:draw_png", ".png"),
     "html": ("pictures.pages:write_html", ".html"),
@@ -19,6 +18,8 @@ _WRITERS = {
 
 
 def render(workspace: Workspace, arguments: RenderCircuit) -> Rendered:
+    from mistudio_mcp.circuits.pictures.scene import Scene
+
     circuit = Circuit.load(workspace, arguments.circuit_id)
     writer, suffix = _WRITERS[arguments.format]
     content: bytes = resolve_name(f"mistudio_mcp.circuits.{writer}")(Scene(circuit))
