@@ -1,10 +1,10 @@
 """A behaviour's one split into halves. It follows from the examples alone, so no seed or order moves it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from mistudio_mcp.behaviors.schemas import LEAST_TO_SPLIT, Behavior, Item
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
@@ -22,17 +22,31 @@ class Split:
     @classmethod
     def of(cls, behavior: Behavior) -> "Split":
         """With too few examples, none is held out."""
-        groups, first = DisjointSet(range(len(behavior.items))), dict[str, int]()
-        pairs = [digest(sorted([item.prompt, item.counterfactual or item.prompt])) for item in behavior.items]
-        for number, (item, pair) in enumerate(zip(behavior.items, pairs, strict=True)):
-            for key in (pair, digest(item.prompt)):
-                groups.merge(number, first.setdefault(key, number))
-        content = [(pair, item.prompt, item.answers) for pair, item in zip(pairs, behavior.items, strict=True)]
-        ordered = [sorted(group, key=content.__getitem__) for group in groups.subsets()]
-        ordered.sort(key=lambda group: content[group[0]])
-        is_enough = len(behavior.items) >= LEAST_TO_SPLIT and len(ordered) >= 2 * MIN_PROMPTS
-        cut = (len(ordered) + 1) // 2 if is_enough else len(ordered)
-        return cls(ordered[:cut], ordered[cut:])
+        items, ordered = behavior.items, _groups(behavior.items)
+        if len(items) < LEAST_TO_SPLIT or len(ordered) < 2 * MIN_PROMPTS:
+            return cls(ordered, [])
+        cut = (len(ordered) + 1) // 2
+        fitted = {_pair(items[number]) for number in examples_in(ordered[:cut])}
+        heldout = ([number for number in group if _pair(items[number]) not in fitted] for group in ordered[cut:])
+        return cls(ordered[:cut], list(filter(None, heldout)))
+
+
+def _pair(item: Item) -> str:
+    """The same for its mirror image."""
+    return digest(sorted([item.prompt, item.counterfactual or item.prompt]))
+
+
+def _groups(items: Sequence[Item]) -> list[list[int]]:
+    """Where prompts have several counterfactuals, mirror images would chain them all into one group. Those go by their
+    prompts alone, and an example whose mirror image is fitted is in neither half."""
+    pairs, pairs_of = list(map(_pair, items)), defaultdict(set)
+    for item, pair in zip(items, pairs, strict=True):
+        pairs_of[tuple(item.prompt)].add(pair)
+    groups = defaultdict(list)
+    for number in sorted(range(len(items)), key=lambda n: (pairs[n], items[n].prompt, items[n].answers)):
+        prompt = items[number].prompt
+        groups[pairs[number] if len(pairs_of[tuple(prompt)]) == 1 else digest(prompt)].append(number)
+    return [groups[key] for key in sorted(groups)]
 
 
 def examples_in(groups: list[list[int]]) -> list[int]:

@@ -1,15 +1,22 @@
 """Roles, spans and the split."""
 
 import json
+import re
+from itertools import permutations
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
+from mistudio_mcp.behaviors import templates
+from mistudio_mcp.behaviors.drafting import load_behavior
 from mistudio_mcp.behaviors.roles import positions_of
 from mistudio_mcp.behaviors.schemas import Behavior, Item
 from mistudio_mcp.behaviors.split import Split, examples_in
-from tests.support import wired
+from mistudio_mcp.store.records import BehaviorRecord
+from tests.support import planted, wired
 from tests.support.families import save_family
 
 
@@ -37,12 +44,39 @@ def test_the_split_keeps_mirror_images_together_in_any_order(pairs, random):
 
     def heldout(own):
         split = Split.of(Behavior(metric="logit_diff", items=own))
-        assert sorted(examples_in(split.fitting + split.heldout)) == list(range(len(own)))
-        assert len(split.fitting) - len(split.heldout) in (0, 1)
+        fitted = {own[n].prompt[0] for n in examples_in(split.fitting)}
+        assert fitted.isdisjoint(own[n].prompt[0] for n in examples_in(split.heldout))
         return {(own[n].prompt[0], own[n].counterfactual[0]) for n in examples_in(split.heldout)}
 
     found = heldout(items)
     assert found == {pair[::-1] for pair in found} == heldout(random.sample(items, len(items)))
+
+
+def test_prompts_that_are_all_each_others_counterfactuals_still_split():
+    items = [item([a], [b]) for a, b in permutations(range(12), 2)]
+    split = Split.of(Behavior(metric="logit_diff", items=items))
+    assert [list(map(len, half)) for half in (split.fitting, split.heldout)] == [[11] * 6, [5] * 6]
+
+
+def test_the_builtins_change_one_role_and_name_it(agent, data):
+    vocabulary = re.findall(r"\w+|[.,]", Path(templates.__file__).read_text())
+    words = list(dict.fromkeys(["<bos>", "<unk>", "<sep>", *vocabulary, *(f"{word}s" for word in vocabulary)]))
+    words += [f"{word}{mark}" for word in words for mark in ".,"]
+    folder = planted.save_random_model(data / "model", "gpt2")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(len(words), mean_resizing=False)
+    model.save_pretrained(folder)
+    planted.save_tokenizer(folder, list(dict.fromkeys(words)))
+    model_id = agent.job("register_model", source=str(folder))["model_id"]
+    for builtin, changed in (("ioi_flip", "S2"), ("agreement", "subject")):
+        behavior_id = agent.job("define_behavior", model_id=model_id, name=builtin, builtin=builtin)["behavior_id"]
+        workspace = agent.executor.workspace
+        for own in load_behavior(workspace, workspace.catalog.get(BehaviorRecord, behavior_id)).items:
+            assert positions_of(own)["changed"] == own.spans[changed]
+            if builtin == "ioi_flip":
+                receiver, first, second = (own.spans[role][0] for role in ("IO", "S1", "S2"))
+                assert [[own.prompt[receiver]]] == own.answers == [[own.counterfactual[second]]]
+                assert [[own.prompt[first]]] == own.distractors == [[own.prompt[second]]]
 
 
 def test_spans_find_their_tokens(agent, data):
