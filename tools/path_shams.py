@@ -21,6 +21,7 @@ from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.edge_basis import graph_of
 from mistudio_mcp.experiments.edges import PathDesign
 from mistudio_mcp.graph.claims import Edge
+from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.store.records import BehaviorRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.on_behavior import EXAMPLES
@@ -47,13 +48,13 @@ def selected(runner: Runner, behavior: Behavior) -> list[Edge]:
     return [row.edge for row in fit(runner, halves(behavior)[0], arguments, [], _silent).edges]
 
 
-def passes(runner: Runner, behavior: Behavior, edges: Sequence[Edge]) -> list[bool]:
+def passes(runner: Runner, behavior: Behavior, edges: Sequence[Edge], members: Sequence[Node] = ()) -> list[bool]:
     """With none of the checks that would call a shuffled behaviour not testable."""
     sample = heldout_sample(behavior, EXAMPLES, np.random.default_rng(0))
     options = EdgeOptions(run_id="shams", behavior_id="shams", min_effect=0.01)
     designs = (PathDesign(up=e.up, down=e.down, port=e.port, seed=n) for n, e in enumerate(edges))
     tests = [PathTest(design, "", len(sample.items), arguments=options) for design in designs]
-    run_path_tests(Contrast(runner, sample), tests, [], _silent)
+    run_path_tests(Contrast(runner, sample), tests, members, _silent)
     return [test.passed for test in tests]
 
 

@@ -15,8 +15,6 @@ _UNINFORMATIVE = [
     *(("maxLength", length) for length in (100, 1000, 2000, 8000, 10_000, 100_000)),
     ("exclusiveMaximum", 2**31),
     ("exclusiveMaximum", 2**63),
-    ("additionalProperties", False),
-    ("additionalProperties", True),
 ]
 """What no sensible call runs into. It is still enforced."""
 _JSON_TYPES = {list: "array", dict: "object", int: "number", float: "number", bool: "boolean"}
@@ -52,7 +50,9 @@ def _plain(node: Any, definitions: Json) -> Any:
     plain = {
         key: value
         for key, value in node.items()
-        if key not in ("title", "pattern", "$defs") and value is not None and (key, value) not in _UNINFORMATIVE
+        if key not in ("title", "pattern", "$defs", "additionalProperties")
+        and value is not None
+        and (key, value) not in _UNINFORMATIVE
     }
     if "properties" in plain:
         plain["properties"] = {

@@ -1,6 +1,7 @@
 """Behaviour files in the forms that researchers publish, and chats."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -58,7 +59,7 @@ def saved(tmp_path, content):
     ],
 )
 def test_the_usual_names_need_no_columns(tmp_path, content, expected):
-    assert read_examples(saved(tmp_path, content)).cases == [expected]
+    assert read_examples(saved(tmp_path, content)).cases == [with_role(expected, content)]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,11 @@ def test_a_refusal_shows_the_keys_and_columns_that_work(tmp_path, content, named
     with pytest.raises(Refusal, match=named) as refusal:
         read_examples(saved(tmp_path, content))
     columns = Columns.model_validate_json(str(refusal.value).partition("columns=")[2])
-    assert read_examples(saved(tmp_path, content), columns).cases == [expected]
+    assert read_examples(saved(tmp_path, content), columns).cases == [with_role(expected, content)]
+
+
+def with_role(case, content):
+    return replace(case, spans={"subject": "Ann"}) if "{}" in str(content) else case
 
 
 def test_columns_can_leave_one_out_and_are_checked(tmp_path):

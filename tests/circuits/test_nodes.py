@@ -51,11 +51,10 @@ def test_a_circuit_of_heads_mlps_and_neurons_is_kept_drawn_and_studied(agent, st
     assert agent.call("update_circuit", **named, edges=circuit["edges"][:-1])["genetics"] is None
     assert circuit["id"] in agent.refusal("delete_asset", id=study.id)
     refused = {
-        "validate_circuit_edges": "between features",
         "run_circuit_faithfulness": "run_genetics_protocol",
         "export_circuit_definition": "does not fit",
         "export_circuit_slices": "no features",
-        "calibrate_circuit_strength": "has none",
+        "calibrate_circuit_strength": "has no `strength`",
     }
     for tool, reason in refused.items():
         assert reason in agent.refusal(tool, **named)

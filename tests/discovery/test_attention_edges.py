@@ -5,6 +5,7 @@ linked and not wired. NEIGHBOUR only shares documents with SOURCE.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -154,7 +155,7 @@ def test_an_inhibitory_edge_validates_with_each_heads_share_and_is_drawn_with_a_
     assert (edge["rung"], edge["sign"], edge["head_shares"]) == (2, -1, pytest.approx([0.25, 0.75], abs=0.01))
     assert "measured share of each: 1.1 75%, 1.0 25%; together 100%" in drawn("markdown")
     assert "(edge), inhibits" in drawn("html")
-    assert 'points="-4,' in drawn("html")
+    assert [len(corners.split()) for corners in re.findall('<polygon points="(.*?)"', drawn("html"))] == [4]
     assert "1 inhibits" in agent.call("get_circuit", **named)["claim"]
     assert agent.call("export_circuit_definition", **named)["definition"]["edges"][0]["sign"] == -1
 

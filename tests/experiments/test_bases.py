@@ -218,7 +218,8 @@ def test_edges_that_a_trace_of_shuffled_answers_selects_do_not_pass(gpt2, tmp_pa
         Item(prompt=[0, 5 + n, 4], answers=[[3]], distractors=[[4]], counterfactual=[0, 45 + n, 4]) for n in range(40)
     ]
     real = Behavior(metric="logit_diff", items=words)
-    assert passes(relay, real, selected(relay, real)) == [True] * 10
+    edges = selected(relay, real)
+    assert passes(relay, real, edges, [edge.up for edge in edges]) == [True] * 10
     noise = Behavior(metric="logit_diff", items=[item(length, at) for length in range(6, 16) for at in range(1, 7)])
     rng, found = np.random.default_rng(0), []
     for runner, behavior in [(relay, real), (gpt2[0], noise)] * 5:

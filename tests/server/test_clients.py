@@ -44,7 +44,7 @@ def test_doctor_prints_a_configuration_that_works_and_no_secret(tmp_path, data):
 def test_prompts_follow_the_categories_and_keep_arguments_as_data(tmp_path):
     with in_process(tmp_path, categories=["circuits"]) as agent:
         prompts = agent.portal.call(agent.client.list_prompts).prompts
-        assert [prompt.name for prompt in prompts] == ["find_circuit", "steer_circuit", "resume_work"]
+        assert [prompt.name for prompt in prompts] == ["trace_question", "find_circuit", "steer_circuit", "resume_work"]
         given = {"theme": 'the sea"\n{corpus}', "corpus": "a.txt"}
         text = agent.portal.call(agent.client.get_prompt, "find_circuit", given).messages[0].content.text
         assert (json.loads(text.partition("\nInputs: ")[2]), overclaims(text)) == (given, [])

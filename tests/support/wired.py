@@ -2,7 +2,7 @@
 
 Each example is one word, whose embedding holds that example's inputs on named orthogonal directions. Each block is
 a list of neurons `(reads, writes)`, which write relu(weighted sum of the reads). The logit of `yes` over `no` is the
-direction `out` less `j`. An SAE's feature i is the direction NAMES[i]. A head, by its layer and number, is
+direction `out`, with heads less `j`. An SAE's feature i is the direction NAMES[i]. A head, by its layer and number, is
 `(q, k, v, writes)`, with one dimension; a q of None is a constant 1.
 """
 
@@ -66,7 +66,7 @@ def save_wired(folder, blocks, inputs, donors=None, heads=None):
             column = port * planted.D_MODEL + number * width
             attention.c_attn.weight[:, column] = gain * vector(reads or {})
             attention.c_attn.bias[column] = gain * (reads is None)
-    model.lm_head.weight[3:5] = torch.stack([vector({"out": 1}), vector({"j": 1})])
+    model.lm_head.weight[3:5] = torch.stack([vector({"out": 1}), vector({"j": bool(heads)})])
     model.save_pretrained(folder)
     planted.save_tokenizer(folder, words)
     return folder
