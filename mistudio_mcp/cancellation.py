@@ -1,10 +1,13 @@
-"""Letting long computations stop, without their knowing of jobs."""
+"""Letting long computations stop, or pause for brief work, without their knowing of jobs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
+T = TypeVar("T")
 _check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
+_may_pause = ContextVar("may_pause", default=False)
 
 
 def checkpoint() -> None:
@@ -12,10 +15,23 @@ def checkpoint() -> None:
     _check.get()()
 
 
+def cancellable(check: Callable[[], None]) -> AbstractContextManager[None]:
+    return _holding(_check, check)
+
+
+def may_pause() -> bool:
+    return _may_pause.get()
+
+
+def pauses(are_allowed: bool) -> AbstractContextManager[None]:
+    """None is within a pass: its hooks are on the model, and other work would run through them."""
+    return _holding(_may_pause, are_allowed)
+
+
 @contextmanager
-def cancellable(check: Callable[[], None]) -> Iterator[None]:
-    token = _check.set(check)
+def _holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _check.reset(token)
+        variable.reset(token)

@@ -36,6 +36,8 @@ JOBS = {
     "run_attribution_pass": JobKind("discovery.request:admit_attribution", "discovery.attribution:attribute"),
     "validate_circuit_edges": JobKind("validation.request:admit", "validation.edges:validate"),
     "search_features": JobKind("features.search:admit_passage", "features.passage:read_passage"),
+    "inspect_prompt": JobKind("features.inspection.request:admit", "features.inspection.run:inspect"),
+    "test_feature_label": JobKind("features.label_request:admit", "features.label_test:check_label"),
     "run_circuit_faithfulness": JobKind(
         "validation.faithfulness_request:admit", "validation.faithfulness:run_faithfulness"
     ),

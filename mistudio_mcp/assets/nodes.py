@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.graph.nodes import Dictionary, Node, features_by_dictionary, parse_node
+from mistudio_mcp.graph.nodes import Dictionary, Node, in_order, parse_node
+from mistudio_mcp.schema import Json
 from mistudio_mcp.store.catalog import Catalog
-from mistudio_mcp.store.labels import labels_of, require_feature
+from mistudio_mcp.store.labels import Labels, require_feature
 from mistudio_mcp.store.records import ClusterRecord, ModelRecord, SaeRecord
 
 
@@ -46,8 +47,14 @@ def sae_of_model(catalog: Catalog, sae_id: str, model: ModelRecord) -> SaeRecord
     return sae
 
 
-def labels_now(catalog: Catalog, names: Iterable[str]) -> list[str | None]:
+def saes_of_model(catalog: Catalog, model: ModelRecord, sae_ids: Iterable[str] | None) -> list[SaeRecord]:
+    """By site. Without ids, all that have not been replaced."""
+    ids = sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
+    records = {record.dictionary: record for record in (sae_of_model(catalog, sae_id, model) for sae_id in ids)}
+    return [records[sae] for sae in in_order(records)]
+
+
+def labels_now(catalog: Catalog, names: Iterable[str]) -> list[Json]:
     """The current labels of the features among the nodes that an earlier result has named."""
-    features = [resolve_node(catalog, name) for name in names if name.startswith("feature:")]
-    labels = {sae: labels_of(catalog, sae.fingerprint) for sae in features_by_dictionary(features)}
-    return [labels[node.sae].get(node.index) for node in features]
+    labels = Labels(catalog)
+    return [labels.shown(resolve_node(catalog, name)) for name in names if name.startswith("feature:")]

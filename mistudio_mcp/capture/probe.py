@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mistudio_mcp.assets.dictionaries.published import same_model_name
-from mistudio_mcp.capture.feature_table import STRONGEST_EVENTS
+from mistudio_mcp.capture.feature_table import STRONGEST_EVENTS, TYPICAL_EVENTS
 from mistudio_mcp.capture.plan import shards
 from mistudio_mcp.capture.quality import with_quality
 from mistudio_mcp.capture.recorder import Recorder
@@ -27,7 +27,7 @@ from mistudio_mcp.store.records import CapturedSae, SaeRecord
 PROBE_TOKENS = 4096
 MIN_PROBE_WINDOWS = 8
 BYTES_PER_FILE = 1500
-BYTES_PER_STRONGEST = 5
+BYTES_PER_SELECTED = 5
 BYTES_PER_FEATURE = 40
 
 
@@ -81,9 +81,10 @@ def run_probe(request: CaptureRequest, runner: Runner, windows: Windows, progres
                 f"SAE {sae.id} explains {explained:.0%} of the variance at layer {sae.layer}, under the "
                 f"{wanted:.0%} required. {mismatch} To capture anyway, lower min_variance_explained."
             )
-    n_files = (len(shards(windows)) + 1) * (len(layers) + 1) + len(layers)
+    n_files = (len(shards(windows)) + 1) * (len(layers) + 1) + 2 * len(layers)
     fixed = BYTES_PER_FILE * n_files + BYTES_PER_FEATURE * sum(layer.n_features for layer in layers)
-    fixed += BYTES_PER_STRONGEST * sum(min(layer.events, STRONGEST_EVENTS * layer.n_features) for layer in layers)
+    selected = (min(at.events, n * at.n_features) for at in layers for n in (STRONGEST_EVENTS, TYPICAL_EVENTS))
+    fixed += BYTES_PER_SELECTED * sum(selected)
     estimate = Estimate(
         events=sum(layer.events for layer in layers),
         bytes=round(size * growth + 2 * len(windows.token_ids) + fixed),

@@ -11,7 +11,7 @@ from mistudio_mcp.graph.nodes import Dictionary, in_order
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.jobs.tasks import Task
 from mistudio_mcp.schema import Json, digest
-from mistudio_mcp.store.events import EventStore
+from mistudio_mcp.store.events import FORMAT_VERSION, EventStore
 from mistudio_mcp.store.records import CaptureRecord, DatasetRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -37,14 +37,18 @@ class CaptureRequest:
         return digest(ids, options, self.window_tokens, self.attention)
 
 
+def is_finished(workspace: Workspace, record: CaptureRecord) -> bool:
+    """One of an earlier version keeps its shards, and has its features summarised again."""
+    is_current = record.complete and record.format_version == FORMAT_VERSION
+    return is_current and EventStore(workspace.folder(record)).looks_whole(record.bytes)
+
+
 def admit(workspace: Workspace, arguments: StartCapture) -> Admission:
     request = resolve(workspace, arguments)
 
     def is_whole(task: Task) -> bool:
         records = (workspace.catalog.get(CaptureRecord, capture_id) for capture_id in task.outputs)
-        return all(
-            record.complete and EventStore(workspace.folder(record)).looks_whole(record.bytes) for record in records
-        )
+        return all(is_finished(workspace, record) for record in records)
 
     return Admission([request.model.id, request.dataset.id, *(sae.id for sae in request.saes)], still_holds=is_whole)
 

@@ -13,13 +13,13 @@ import numpy as np
 from mistudio_mcp.assets.corpora.datasets import read_documents
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.assets.provenance import load_runner
-from mistudio_mcp.capture.feature_table import summarize_features
+from mistudio_mcp.capture.feature_table import FeatureSummarizer
 from mistudio_mcp.capture.listing import layer_summaries
 from mistudio_mcp.capture.plan import WindowPlan, plan_windows, sample_documents, shards
 from mistudio_mcp.capture.probe import Pilot, run_probe
 from mistudio_mcp.capture.quality import add_sums, with_quality
 from mistudio_mcp.capture.recorder import Recorder
-from mistudio_mcp.capture.request import CaptureRequest, resolve
+from mistudio_mcp.capture.request import CaptureRequest, is_finished, resolve
 from mistudio_mcp.capture.schemas import CaptureResult, Estimate, StartCapture
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.errors import Refusal
@@ -99,7 +99,7 @@ def _claim(job: Job, request: CaptureRequest, plan: WindowPlan, probe: Pilot) ->
     with job.catalog.transaction():
         earlier = job.catalog.find(CaptureRecord, plan_key=request.plan_key)
         record = earlier[0] if earlier else _new_record(job, request, plan, probe)
-        if record.complete and EventStore(job.workspace.folder(record)).looks_whole(record.bytes):
+        if is_finished(job.workspace, record):
             return record
         record.complete = False
         if record.task_id != job.task_id and Tasks(job.workspace).get(record.task_id).active:
@@ -131,12 +131,13 @@ def _finish(job: Job, request: CaptureRequest, record: CaptureRecord, store: Eve
     sums = [store.shard_sums(index) for index in range(record.n_shards)]
     tokens = lexicon_of(job.workspace, request.model.id).vocabulary
     record.layers = [with_quality(at, add_sums([part[at.stored_as] for part in sums])) for at in record.layers]
+    summarizer = FeatureSummarizer(store, record.n_shards, tokens)
     for layer in record.layers:
-        summarize_features(store, layer, record.n_shards, tokens)
+        summarizer.write(layer)
     counts = np.bincount(store.token_status(record.n_shards), minlength=3)
     record.n_special_tokens, record.n_outlier_tokens = int(counts[SPECIAL]), int(counts[OUTLIER])
     record.n_counted_tokens = int(counts[COUNTED])
-    record.bytes, record.complete = store.bytes(), True
+    record.bytes, record.complete, record.format_version = store.bytes(), True, FORMAT_VERSION
     store.write_description(record.model_dump_json(indent=1))
 
 

@@ -13,15 +13,16 @@ from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.nodes import Dictionary, Node, features_by_dictionary, in_order, only_dictionary
 from mistudio_mcp.graph.schemas import NodeRef, NodeView, reference
-from mistudio_mcp.schema import Array
+from mistudio_mcp.schema import Array, Json
 from mistudio_mcp.store.events import EventStore
-from mistudio_mcp.store.labels import labels_of
+from mistudio_mcp.store.labels import Labels
 from mistudio_mcp.store.manifests import Origin
 from mistudio_mcp.store.records import CaptureRecord, ClusterRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
 SHOWN_TOKENS = 4
 SHOWN_TOKEN_CHARACTERS = 16
+HABITS = ("follows", "preceded_by")
 
 
 def interleaved(lists: list[list[str]], n: int) -> list[str]:
@@ -44,9 +45,7 @@ class CaptureView:
         self.table: Callable[[Dictionary], pa.Table] = cache(
             lambda sae: self.store.features(self.captured[sae].stored_as)
         )
-        self.labels: Callable[[Dictionary], dict[int, str]] = cache(
-            lambda sae: labels_of(workspace.catalog, sae.fingerprint)
-        )
+        self.labels = Labels(workspace.catalog)
         self._cluster = cache(lambda cluster_id: workspace.catalog.get_if_present(ClusterRecord, cluster_id))
 
     @classmethod
@@ -117,12 +116,21 @@ class CaptureView:
         lists = [self.table(unit.sae)["top_tokens"][feature].as_py() for feature in unit.indices]
         return [token[:SHOWN_TOKEN_CHARACTERS] for token in interleaved(lists, n)]
 
+    def habit(self, feature: Node) -> Json:
+        """What it follows, and what precedes it. Captures before version 3 don't say."""
+        table = self.table(feature.sae)
+        return {name: table[name][feature.index].as_py() for name in HABITS if name in table.column_names}
+
+    def context_of(self, unit: Node) -> Json:
+        """The habit of a feature whose top tokens would mislead. Empty for any other unit."""
+        habit = self.habit(unit) if unit.kind == "feature" else {}
+        return habit if habit.get("follows") == "context" else {}
+
     def describe(self, unit: Node, label: str | None = None) -> NodeView:
-        if unit.cluster_id is None:
-            label = label or self.labels(unit.sae).get(unit.index)
-        elif cluster := self._cluster(unit.cluster_id):
+        if unit.cluster_id and (cluster := self._cluster(unit.cluster_id)):
             label = label or cluster.definition["name"]
-        return NodeView(**reference(unit), label=label, top_tokens=self.top_tokens(unit))
+        seen = self.labels.shown(unit, label) | self.context_of(unit)
+        return NodeView(**reference(unit), top_tokens=self.top_tokens(unit), **seen)
 
     def events(self, units: Iterable[Node]) -> dict[Node, tuple[Array, Array]]:
         """Where each unit fires, as ascending indices into the windows' tokens, and its values there."""

@@ -131,7 +131,7 @@ def _edge(pair: Pair, run: RunView) -> Json:
         "position": {"mediating_heads": [number for _, number in heads]} if heads else None,
         "type_signals": {"mediating_heads": list(map(list, heads)), "typical_distance": row["distance"]}
         if heads
-        else None,
+        else {"type_basis": pair.type_basis},
     }
 
 

@@ -11,6 +11,7 @@ from mistudio_mcp.capture.view import SHOWN_TOKENS, CaptureView
 from mistudio_mcp.circuits.formats.mistudio import CircuitDefinition, from_definition
 from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.notes import Calibration
+from mistudio_mcp.circuits.schemas import READING_KEYS
 from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, Structure
 from mistudio_mcp.circuits.trials import Trial, trial_by, trials_of
 from mistudio_mcp.errors import Refusal
@@ -22,7 +23,7 @@ from mistudio_mcp.graph.schemas import CandidateKey, NodeView, ends_of
 from mistudio_mcp.graph.standing import Attempt, Standing, Tally
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import standings
-from mistudio_mcp.store.labels import labels_of
+from mistudio_mcp.store.labels import Labels
 from mistudio_mcp.store.manifests import Origin
 from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
@@ -40,7 +41,7 @@ class Circuit:
             if record.format_version == 1
             else Structure.model_validate(record.definition)
         )
-        self.about = self.structure.about
+        self.about, self.labels = self.structure.about, Labels(workspace.catalog)
         self.features = features_by_dictionary(member.node for member in self.structure.members)
 
     @classmethod
@@ -50,11 +51,10 @@ class Circuit:
     @cached_property
     def members(self) -> list[Member]:
         """With the catalog's label wherever a feature has none of its own."""
-        labels = {sae: labels_of(self.workspace.catalog, sae.fingerprint) for sae in self.features}
         members = deepcopy(self.structure.members)
         for member in members:
             for feature in (feature for feature in member.features if feature.label is None):
-                feature.label = labels[member.node.sae].get(feature.feature_idx)
+                feature.label = self.labels.of(member.node.sae).get(feature.feature_idx)
         return members
 
     @cached_property
@@ -80,6 +80,11 @@ class Circuit:
         stored = member.features[0].meta if member.features else None
         tokens = member.top_tokens or (stored and stored.top_tokens) or []
         return self._describer.describe(node, member.label, tokens[:SHOWN_TOKENS], member.promotes)
+
+    def reading_of(self, feature: Node, label: str | None) -> Json:
+        """How far its label and its top tokens can be trusted."""
+        seen = self.labels.shown(feature, label) | (self.capture.context_of(feature) if self.capture else {})
+        return {key: value for key, value in seen.items() if key in READING_KEYS}
 
     def _edge(self, own: Connection) -> Edge:
         up, down = self.structure.members[own.up].node, self.structure.members[own.down].node

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from mistudio_mcp.circuits.notes import Attribution, EdgeNotes, Position
 from mistudio_mcp.circuits.structure import Connection
-from mistudio_mcp.discovery.candidates import edge_type
+from mistudio_mcp.discovery.candidates import edge_type, type_basis
+from mistudio_mcp.discovery.schemas import TypeBasis
 from mistudio_mcp.graph.claims import Edge, EdgeType, Head, Sign
 from mistudio_mcp.graph.evidence import Rung, rung_language
 from mistudio_mcp.graph.standing import Attempt, Standing, Tally
@@ -68,6 +69,11 @@ class Link:
     def type(self) -> EdgeType:
         return edge_type(self.stated.type, self.standing)
 
+    @property
+    def type_basis(self) -> TypeBasis:
+        is_guess = (self.stated.type_signals or {}).get("type_basis") == "weights"
+        return type_basis(self.standing, "weights" if is_guess else "stated")
+
     @cached_property
     def tally(self) -> Tally:
         return self.standing.tally(Rung.VALIDATED)
@@ -120,6 +126,8 @@ class Link:
                 "claimed_manifest_ref": self.stated.validation_manifest_ref,
             }
             facts |= {name: value for name, value in claims.items() if value is not None}
+        if "type_basis" in (signals := facts.get("type_signals") or self.stated.type_signals or {}):
+            facts["type_signals"] = signals | {"type_basis": self.type_basis}
         if gradient := self.attribution:
             score, consistency = (rounded(gradient.details[key]) for key in ("score", "sign_consistency"))
             facts["attribution"] = Attribution(score=score, sign_consistency=consistency, method="raw")

@@ -41,6 +41,14 @@ class FeatureInput(Arguments):
     activation_frequency: Unlisted[float] = None
     max_activation: Unlisted[float] = None
     meta: Unlisted[Json] = None
+    label_test: Unlisted[str] = None
+    label_auc: Unlisted[float] = None
+    follows: Unlisted[str] = None
+    preceded_by: Unlisted[Tokens] = None
+
+
+READING_KEYS = {"label_test", "label_auc", "follows", "preceded_by"}
+"""Shown beside a feature, and never stored."""
 
 
 class MemberInput(Arguments):
@@ -92,6 +100,7 @@ class EdgeInput(Arguments):
     """Into a head."""
     type: EdgeType | None = None
     """Replaced once measured."""
+    type_basis: Unlisted[str] = None
     sign: Unlisted[Literal[1, -1]] = None
     rung: Unlisted[ClaimedRung] = None
     claimed_rung: Unlisted[ClaimedRung] = None

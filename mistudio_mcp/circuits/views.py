@@ -11,6 +11,7 @@ from mistudio_mcp.circuits.formats.mistudio import member_keys
 from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.schemas import CircuitResult, Circuits, CircuitSummary, GetCircuit, ListCircuits, SaeInput
 from mistudio_mcp.circuits.structure import Member
+from mistudio_mcp.discovery.candidates import known_type
 from mistudio_mcp.features.interchange import ProfileMember
 from mistudio_mcp.graph.evidence import language_warning
 from mistudio_mcp.graph.schemas import reference
@@ -40,6 +41,7 @@ def _member(circuit: Circuit, member: Member) -> Json:
     features = [
         feature.model_dump(include=_FEATURE_KEYS, exclude_none=True)
         | {"meta": {"top_tokens": top_tokens(circuit, member, feature)}}
+        | circuit.reading_of(member.node.sae.feature(feature.feature_idx), feature.label)
         for feature in member.features
     ]
     return {"node": member.node.name, **member_keys(member, features), **seen}
@@ -49,6 +51,8 @@ def _edge(link: Link) -> Json:
     edge, nodes = link.measured(), {"up": link.edge.up, "down": link.edge.down}
     ends = {end: reference(node) | ({"kind": "cluster"} if node.cluster_id else {}) for end, node in nodes.items()}
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
+    if link.type_basis == "weights":
+        shown |= {"type": None, "type_basis": "weights"}
     if link.validation:
         shown["tally"] = edge.tally
     if link.roles:
@@ -114,7 +118,11 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         arguments=record.arguments,
         notes=[
             *notes,
-            *[ONLY_CARRIED] * (bool(circuit.links) and all(link.type == "persistence" for link in circuit.links)),
+            *[ONLY_CARRIED]
+            * (
+                bool(circuit.links)
+                and all(known_type(link.type, link.type_basis) == "persistence" for link in circuit.links)
+            ),
         ],
         next=_next_step(circuit),
     )

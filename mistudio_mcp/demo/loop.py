@@ -1,9 +1,10 @@
 """The steps of the demo."""
 
+import ast
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple, cast
 
 import anyio
 from rich.console import Console
@@ -11,7 +12,7 @@ from rich.console import Console
 from mistudio_mcp.demo import genetics, report, steering, tracing
 from mistudio_mcp.demo.client import Session, connect
 from mistudio_mcp.demo.corpus import python_reference
-from mistudio_mcp.demo.upstream import upstream_of_best_target
+from mistudio_mcp.demo.upstream import as_circuit, upstream_of_best_target
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.settings import Settings
@@ -19,7 +20,11 @@ from mistudio_mcp.settings import Settings
 MODEL = "EleutherAI/pythia-70m-deduped"
 TRAINING_TOKENS = 150_000
 ATTRIBUTED = 200
-EDGES_PER_ORDERING = 10
+EDGES_TESTED = 10
+NOTHING_COMPUTED = (
+    "No edge that validated is computed or carried by attention: in these SAEs, features are only carried forward. So "
+    "there is no circuit to show. Try SAEs that were trained on more text, with --sae."
+)
 
 
 def run_demo(
@@ -108,43 +113,63 @@ async def _steer(session: Session, model: str, corpus: str | None, saes: Sequenc
 
 
 async def _loop(session: Session, model: str, corpus: str | None, saes: Sequence[str]) -> None:
-    request = await register_assets(session, model, corpus, saes)
+    request = await register_assets(session, model, corpus, saes) | {"attention_capture": {}}
     estimate = await session.job("Estimate the capture", "start_circuit_capture", **request)
     capture = await session.job("Capture", "start_circuit_capture", **request, confirm=True)
-    run = await session.job("Discover", "run_circuit_discovery", capture_run_id=capture["capture_run_id"])
-    if not run["candidates"]:
-        report.show_capture(session.console, estimate, capture)
-        report.show_discovery(session.console, run["report"])
-        raise Refusal("No pair survived, so there is no edge to test. Try a larger corpus.")
-    run_id = run["run_id"]
-    attribution = await session.job("Attribute", "run_attribution_pass", run_id=run_id, k=ATTRIBUTED)
-    validation = await session.job(
-        "Validate", "validate_circuit_edges", run_id=run_id, ordering="both", k=EDGES_PER_ORDERING
+    mined = {"capture_run_id": capture["capture_run_id"]}
+    runs = {
+        title: await session.job(f"Mine {title}", "run_circuit_discovery", **mined, positions=positions)
+        for title, positions in (("on one token", "same"), ("across tokens", "attention"))
+    }
+    tests = {title: await _test_run(session, run) for title, run in runs.items() if run["candidates"]}
+    tested = [edge for test in tests.values() for edge in test.validation["edges"]]
+    edges = await upstream_of_best_target(
+        session, {runs[t]["run_id"]: test.limits for t, test in tests.items()}, tested
     )
-    reproduction = None
-    if validation["n_tested"]:
-        reproduction = await session.job("Reproduce", "reproduce_validation", manifest_id=validation["manifest_id"])
-
-    circuit = await _test_circuit(session, run_id) if validation["n_passed"] else None
-
+    circuit = await _test_circuit(session, edges) if edges else None
     report.show_capture(session.console, estimate, capture)
-    report.show_discovery(session.console, run["report"])
-    report.show_edges(session.console, attribution, validation, reproduction)
+    for title, run in runs.items():
+        report.show_discovery(session.console, title, run["report"])
+        if test := tests.get(title):
+            report.show_edges(session.console, test.attribution, test.validation, test.reproduction)
+    if not tests:
+        raise Refusal("No pair survived, so there is no edge to test. Try a larger corpus.")
+    report.show_key(session.console)
     if circuit:
         report.show_circuit(session.console, *circuit)
+    else:
+        session.console.print(f"\n{NOTHING_COMPUTED}")
 
 
-async def _test_circuit(session: Session, run_id: str) -> tuple[Json, Json, list[str]] | None:
-    """Traces what feeds one feature, and returns that circuit, its faithfulness and its pictures."""
-    keys = await upstream_of_best_target(session, run_id)
-    if not keys:
-        return None
-    circuit = await session.call(
-        "build_circuit_from_discovery", run_id=run_id, name="Demo circuit", candidate_keys=keys
-    )
-    named = {"circuit_id": circuit["id"]}
-    target = max(circuit["members"], key=lambda member: member["layer"])["feature"]["meta"]["top_tokens"][0]
-    await session.call("update_circuit", **named, name=f"Upstream of the {target.strip() or target!r} feature")
+class _Tested(NamedTuple):
+    limits: Json
+    attribution: Json
+    validation: Json
+    reproduction: Json | None
+
+
+def suggested(result: Json) -> Json:
+    """The arguments of the call that a result names as its next."""
+    (statement,) = ast.parse(result["next"]).body
+    return {word.arg: ast.literal_eval(word.value) for word in cast(Any, statement).value.keywords}
+
+
+async def _test_run(session: Session, run: Json) -> _Tested:
+    """It follows `next`, as an agent would."""
+    limits = {name: value for name, value in suggested(run).items() if name.startswith("min_")}
+    attribution = await session.job("Attribute", "run_attribution_pass", run_id=run["run_id"], k=ATTRIBUTED, **limits)
+    arguments = suggested(attribution)
+    arguments["k"] = min(EDGES_TESTED, arguments["k"])
+    validation, reproduction = await session.job("Validate", "validate_circuit_edges", **arguments), None
+    if validation["n_tested"]:
+        reproduction = await session.job("Reproduce", "reproduce_validation", manifest_id=validation["manifest_id"])
+    return _Tested(limits, attribution, validation, reproduction)
+
+
+async def _test_circuit(session: Session, edges: list[Json]) -> tuple[Json, Json, list[str]]:
+    """Returns the circuit, its faithfulness and its pictures."""
+    name = f"Upstream of feature {report.described(edges[0]['down'])}"[:120]
+    named = {"circuit_id": (await session.call("create_circuit", name=name, **as_circuit(edges)))["id"]}
     faithfulness = await session.job("Test faithfulness", "run_circuit_faithfulness", **named)
     paths = [(await session.call("render_circuit", **named, format=kind))["path"] for kind in ("png", "html")]
-    return await session.call("get_circuit", **named), faithfulness, paths
+    return await session.call("get_circuit", **named, whole=True), faithfulness, paths

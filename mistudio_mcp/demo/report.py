@@ -1,5 +1,7 @@
 """The demo's results, for a person to read. Tokens come from the corpus, so nothing is read as markup."""
 
+from collections import Counter
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -35,7 +37,7 @@ def show_capture(console: Console, estimate: Json, capture: Json) -> None:
     show_facts(console, "Capture", facts)
 
 
-def show_discovery(console: Console, report: Json) -> None:
+def show_discovery(console: Console, title: str, report: Json) -> None:
     counts, null, replication = report["counts_by_stage"], report["null_summary"], report["replication"]
     facts = {
         "Pairs": f"{counts['pairs_considered']:,} considered, {counts['post_support']:,} with support, "
@@ -49,19 +51,23 @@ def show_discovery(console: Console, report: Json) -> None:
         "Caps": f"{report['caps']['beyond_shortlist']:,} survivors lie beyond the shortlist, and are kept",
         "Limit": report["lag0_disclosure"],
     }
-    show_facts(console, "Discovery report", facts)
+    show_facts(console, f"Discovery {title}", facts)
 
 
-def _unit(unit: Json) -> Text:
-    tokens = " ".join(repr(token) for token in unit["top_tokens"][:3])
-    return Text.assemble((f"{unit['layer']}:{unit['feature_idx']} ", "bold"), tokens)
+def described(unit: Json) -> str:
+    if "follows" in unit:
+        words = " ".join(["context", *["after"] * bool(unit["preceded_by"]), *map(repr, unit["preceded_by"][:2])])
+    else:
+        words = " ".join(map(repr, unit["top_tokens"][:3]))
+    return f"{unit['layer']}:{unit['feature_idx']} ({words})"
 
 
 def show_edges(console: Console, attribution: Json, validation: Json, reproduction: Json | None) -> None:
-    facts = {"Attribution": f"{attribution['n_supported']} of {attribution['n_scored']} candidates supported"}
+    kinds = ", ".join(f"{count} {kind}" for kind, count in attribution["supported_by_type"].items()) or "none"
+    facts = {"Attribution": f"{attribution['n_scored']} candidates scored; supported: {kinds}"}
     for name, ordering in (("By PMI", "coact"), ("By attribution", "attr")):
-        counts = validation["by_ordering"][ordering]
-        facts[name] = f"{counts['passed']} of {counts['tested']} tested edges passed"
+        if counts := validation["by_ordering"].get(ordering):
+            facts[name] = f"{counts['passed']} of {counts['tested']} tested edges passed"
     if interval := validation["uplift_interval"]:
         facts["Uplift"] = f"{validation['uplift']:+.2f} (95% interval {interval[0]:+.2f} to {interval[1]:+.2f})"
     facts["Correction"] = f"false discovery rate {validation['fdr_q']:.0%}; {validation['n_undecided']} undecided"
@@ -79,15 +85,18 @@ def show_edges(console: Console, attribution: Json, validation: Json, reproducti
     for edge in sorted(validation["edges"], key=lambda edge: (not edge["passed"], -abs(edge["effect_size"] or 0))):
         earned = edge["passed"] and edge["rung"] >= 2
         table.add_row(
-            _unit(edge["up"]),
-            _unit(edge["down"]),
+            Text(described(edge["up"])),
+            Text(described(edge["down"])),
             _number(edge["effect_size"]),
             _number(edge["null_threshold"]),
             _number(edge["direct_share"], ".0%"),
-            edge["type"],
+            edge["type"] or "not measured",
             Text(edge["rung_language"], "green") if earned else Text(edge["reason"].partition(":")[0], "yellow"),
         )
     console.print(table)
+
+
+def show_key(console: Console) -> None:
     console.print(
         "Effect: how far the downstream feature drops, in units of its usual size, when the upstream one is "
         "suppressed. Null: the most that an unrelated direction moved it. Direct: the part of the drop that "
@@ -97,7 +106,8 @@ def show_edges(console: Console, attribution: Json, validation: Json, reproducti
 
 
 def show_circuit(console: Console, circuit: Json, faithfulness: Json, paths: list[str]) -> None:
-    facts = {"Size": f"{circuit['n_members']} features, {circuit['n_edges']} edges"}
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(edge["type"] for edge in circuit["edges"]).items())
+    facts = {"Size": f"{circuit['n_members']} features, {circuit['n_edges']} edges: {kinds}"}
     for name in ("necessity", "sufficiency"):
         if interval := faithfulness[f"{name}_interval"]:
             facts[name.capitalize()] = (

@@ -12,7 +12,7 @@ upstream feature's contribution. So one backward pass per prompt gives the score
 4. Divide by the number of tokens and the downstream scale, so that scores compare across edges.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -22,8 +22,10 @@ import torch
 from torch import Tensor
 
 from mistudio_mcp.assets.provenance import load_runner
+from mistudio_mcp.discovery.guidance import validation_step
+from mistudio_mcp.discovery.pairs import RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
-from mistudio_mcp.discovery.schemas import AttributionResult, RunAttribution
+from mistudio_mcp.discovery.schemas import AttributionResult, PairFilter, RunAttribution
 from mistudio_mcp.engine.prompts import Batch, Prompts
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.controls import rank_test
@@ -33,7 +35,7 @@ from mistudio_mcp.graph.evidence import ALPHA, DEFAULT_SIGN_FRACTION, ROUNDING_F
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.standing import Attempt
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Array, Progress, call, digest
+from mistudio_mcp.schema import Array, Progress, digest
 from mistudio_mcp.store.attempts import record_attempt
 from mistudio_mcp.store.events import Windows
 from mistudio_mcp.store.records import DiscoveryRecord
@@ -61,7 +63,7 @@ def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     job.progress(0.01, "Choosing prompts.")
     sampler = Sampler(run.capture)
     scorings = []
-    for pair in top_pairs(run, "coact", arguments.edge_type, arguments.k):
+    for pair in top_pairs(run, "coact", arguments, arguments.k):
         rng = own_stream(pair.claim, "attribution", arguments.seed, arguments.prompt_limit)
         prompts = list(islice(sampler.prompts(pair.edge, rng, heldout_first=False), arguments.prompt_limit))
         controls = sampler.controls(pair.edge, CONTROLS, rng)
@@ -76,12 +78,18 @@ def attribute(job: Job, arguments: RunAttribution) -> AttributionResult:
     for scoring, attempt in zip(scorings, attempts, strict=True):
         record_attempt(job.catalog, scoring.claim, attempt)
     record = job.catalog.get(DiscoveryRecord, run.record.id)
-    job.catalog.put(record.model_copy(update={"last_attribution_task": job.task_id}))
+    record.last_attribution_task, record.attribution_limits = job.task_id, arguments.limits
+    job.catalog.put(record)
+    supported = {scoring.claim for scoring, attempt in zip(scorings, attempts, strict=True) if attempt.passed}
+    run = RunView(job.workspace, record)
     return AttributionResult(
         run_id=record.id,
         n_scored=len(attempts),
         n_supported=sum(bool(attempt.passed) for attempt in attempts),
-        next=call("validate_circuit_edges", run_id=record.id, ordering="both"),
+        supported_by_type=Counter(
+            pair.type for pair in run.select("coact", PairFilter(**arguments.limits)) if pair.claim in supported
+        ),
+        next=validation_step(run),
     )
 
 

@@ -23,15 +23,24 @@ def _best_share(standing: Standing) -> tuple[float, TypeBasis] | None:
     return None
 
 
+def _inhibits(standing: Standing) -> bool:
+    validated = standing.earned_by(Rung.VALIDATED)
+    return validated is not None and validated.sign < 0 and validated.subject == CORPUS
+
+
 def edge_type(presumed: EdgeType, standing: Standing) -> EdgeType:
     """From the latest direct share that an intervention, or else a gradient, has given. An edge that has
     validated as inhibiting its target carries nothing forward."""
-    validated = standing.earned_by(Rung.VALIDATED)
     if presumed == "attention_mediated":
         return presumed
-    if validated and validated.sign < 0 and validated.subject == CORPUS:
+    if _inhibits(standing):
         return "computed"
     return type_for(best[0]) if (best := _best_share(standing)) else presumed
+
+
+def known_type(likely: EdgeType, basis: TypeBasis) -> EdgeType | None:
+    """The weights alone are right about half the time."""
+    return None if basis == "weights" else likely
 
 
 def latest_validation(standing: Standing) -> ValidationView | None:
@@ -51,6 +60,8 @@ def latest_validation(standing: Standing) -> ValidationView | None:
 
 
 def type_basis(standing: Standing, presumed: TypeBasis) -> TypeBasis:
+    if _inhibits(standing):
+        return "intervention"
     return best[1] if (best := _best_share(standing)) else presumed
 
 

@@ -2,8 +2,8 @@
 
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.discovery.guidance import next_step
 from mistudio_mcp.discovery.pairs import RunView
-from mistudio_mcp.discovery.results import next_step
 from mistudio_mcp.discovery.schemas import DiscoveryResult, Report, RunDiscovery
 from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.jobs.job import Job
@@ -29,7 +29,7 @@ def discover(job: Job, arguments: RunDiscovery) -> DiscoveryResult:
         report=Report.model_validate(record.report),
         candidates=leading(map(run.describe, run.first(FIRST_CANDIDATES)), 9000),
         total=record.n_candidates,
-        next=next_step(record),
+        next=next_step(run),
     )
 
 

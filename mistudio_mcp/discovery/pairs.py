@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from mistudio_mcp.capture.links import head_of
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.discovery.candidates import edge_type, evidence_on, type_basis, type_for
-from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering, Stats
+from mistudio_mcp.discovery.candidates import edge_type, evidence_on, known_type, type_basis, type_for
+from mistudio_mcp.discovery.schemas import AttributionView, Candidate, Ordering, PairFilter, Stats, TypeBasis
 from mistudio_mcp.discovery.scope import Numbering
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Edge, EdgeType, edge_claim
@@ -54,6 +54,10 @@ class Pair:
         if self.edge.positions == "attention":
             return "attention_mediated"
         return edge_type(type_for(self.row["skip_share"]), self.standing)
+
+    @property
+    def type_basis(self) -> TypeBasis:
+        return type_basis(self.standing, "mode" if self.edge.heads else "weights")
 
     @property
     def attribution(self) -> Json | None:
@@ -114,15 +118,26 @@ class RunView:
                 f'Call {call("run_attribution_pass", run_id=self.record.id)} first, or use ordering="coact".'
             )
 
-    def select(
-        self, ordering: Ordering = "coact", of_type: EdgeType | None = None, involving: Node | None = None
-    ) -> list[Pair]:
-        """The shortlist, or with `involving` every survivor that has that unit."""
-        ranks = np.arange(self.record.n_candidates)
+    def ranks(self, wanted: PairFilter, involving: Node | None = None) -> Array:
+        """The first survivors within the limits, as many as a shortlist has, or with `involving` all with that unit."""
+        if not wanted.limits and not involving:
+            return np.arange(self.record.n_candidates)
+        is_across = self.record.report["positions"] == "attention"
+        if wanted.min_distance and not is_across:
+            raise Refusal(
+                f"Run {self.record.id} pairs features on one token, so its distances are 0. Leave out `min_distance`, "
+                'or call run_circuit_discovery with positions="attention".'
+            )
+        least = {"distance": wanted.min_distance or None, "token_adjusted_pmi": wanted.min_token_adjusted_pmi}
+        marks = [self._read([name])[name].to_numpy() >= value for name, value in least.items() if value is not None]
         if involving:
             ends = self._ends()
-            ranks = np.flatnonzero(np.any([self._numbering.rows_with(ends, end, involving) for end in _ENDS], axis=0))
-        pairs = [pair for pair in self._pairs(ranks) if of_type in (None, pair.type)]
+            marks.append(np.any([self._numbering.rows_with(ends, end, involving) for end in _ENDS], axis=0))
+        ranks = np.flatnonzero(np.all(marks, axis=0)) if marks else np.arange(self.record.n_candidates)
+        return ranks if involving else ranks[: self.record.n_candidates]
+
+    def select(self, ordering: Ordering, wanted: PairFilter, involving: Node | None = None) -> list[Pair]:
+        pairs = [pair for pair in self._pairs(self.ranks(wanted, involving)) if wanted.edge_type in (None, pair.type)]
         if ordering == "attr":
             self.require_attribution()
             pairs.sort(key=lambda pair: -pair.attribution["score"] if pair.attribution else math.inf)
@@ -149,8 +164,9 @@ class RunView:
             down=self.capture.describe(pair.edge.down),
             port=pair.edge.port,
             sign=standing.sign or 1,
-            type=pair.type,
-            type_basis=type_basis(standing, "mode" if pair.edge.heads else "weights"),
+            type=known_type(pair.type, pair.type_basis),
+            type_basis=pair.type_basis,
+            type_guess=pair.type if pair.type_basis == "weights" else None,
             mediating_heads=list(pair.edge.heads) or None,
             typical_distance=pair.row.get("distance"),
             stats=Stats.model_validate({**pair.row, "lift": math.exp(pair.row["pmi"])}),

@@ -3,12 +3,11 @@
 from mistudio_mcp.capture.links import require_links
 from mistudio_mcp.capture.listing import usable_capture
 from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.discovery.guidance import next_step
 from mistudio_mcp.discovery.pairs import Pair, RunView
-from mistudio_mcp.discovery.results import next_step
-from mistudio_mcp.discovery.schemas import Ordering, RunAttribution, RunDiscovery
+from mistudio_mcp.discovery.schemas import Ordering, PairFilter, RunAttribution, RunDiscovery
 from mistudio_mcp.discovery.scope import Scope
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.graph.claims import EdgeType
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.records import DiscoveryRecord, TraceRecord
@@ -27,7 +26,7 @@ def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
     def evidence(result: Json) -> object:
         run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, result["run_id"]))
         shown = [run.describe(pair).model_dump(mode="json") for pair in run.first(len(result["candidates"]))]
-        return shown, run.record.report, next_step(run.record)
+        return shown, run.record.report, next_step(run)
 
     return Admission([capture.record.id, *clusters], clusters, evidence=evidence)
 
@@ -43,8 +42,11 @@ def usable_run(workspace: Workspace, run_id: str, force: bool) -> RunView:
     return RunView(workspace, record)
 
 
-def top_pairs(run: RunView, ordering: Ordering, of_type: EdgeType | None, k: int) -> list[Pair]:
-    pairs = run.select(ordering, of_type)
+def top_pairs(run: RunView, ordering: Ordering, wanted: PairFilter, k: int) -> list[Pair]:
+    pairs = run.select(ordering, wanted)
+    if not pairs and wanted.limits:
+        raise Refusal(f"No pair of run {run.record.id} meets {wanted.filters}. Lower those limits, or leave them out.")
+    of_type = wanted.edge_type
     if not pairs:
         raise Refusal(
             f"Run {run.record.id} has no candidates{f' of type {of_type}' if of_type else ''}. "
@@ -55,9 +57,9 @@ def top_pairs(run: RunView, ordering: Ordering, of_type: EdgeType | None, k: int
 
 def admit_attribution(workspace: Workspace, arguments: RunAttribution) -> Admission:
     run = usable_run(workspace, arguments.run_id, arguments.force)
-    top_pairs(run, "coact", arguments.edge_type, arguments.k)
+    top_pairs(run, "coact", arguments, arguments.k)
 
     def evidence(_result: Json) -> object:
-        return arguments.edge_type and [pair.rank for pair in run.select("coact", arguments.edge_type)[: arguments.k]]
+        return [(pair.rank, pair.type) for pair in run.select("coact", arguments)[: arguments.k]]
 
     return Admission([run.record.id], None, lambda task: task.id == run.record.last_attribution_task, evidence)

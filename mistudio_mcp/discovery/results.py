@@ -1,10 +1,10 @@
 """Reading discovery runs."""
 
+from mistudio_mcp.discovery.guidance import next_step
 from mistudio_mcp.discovery.pairs import RunView
 from mistudio_mcp.discovery.schemas import DiscoveryResults, GetDiscoveryResults, Report, RunSummary
 from mistudio_mcp.discovery.tracing.view import TraceView
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.schema import call
 from mistudio_mcp.store.records import DiscoveryRecord, TraceRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -16,8 +16,8 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
         return _of_trace(trace, arguments)
     run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
     involving = run.capture.resolve(arguments.involving) if arguments.involving else None
-    if involving or arguments.edge_type or arguments.ordering == "attr":
-        pairs = run.select(arguments.ordering, arguments.edge_type, involving)
+    if involving or arguments.filters or arguments.ordering == "attr":
+        pairs = run.select(arguments.ordering, arguments, involving)
         total = len(pairs)
     else:
         pairs, total = run.first(arguments.span.stop), run.record.n_candidates
@@ -29,12 +29,13 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
         capture_run_id=run.record.capture_run_id,
         report=Report.model_validate(run.record.report),
         candidates=shown,
-        next=next_step(run.record),
+        next=next_step(run),
         **page,
     )
 
 
 def _of_trace(trace: TraceView, arguments: GetDiscoveryResults) -> DiscoveryResults:
+    arguments.require_no_limits("a trace")
     node = trace.resolve(arguments.involving) if arguments.involving else None
     links = [n for n in trace.links if arguments.edge_type in (None, n.type) and node in (None, n.edge.up, n.edge.down)]
     shown, page = arguments.fit(map(trace.describe, links[arguments.span]), len(links))
@@ -43,19 +44,11 @@ def _of_trace(trace: TraceView, arguments: GetDiscoveryResults) -> DiscoveryResu
     return DiscoveryResults(run_id=trace.record.id, report=trace.report, candidates=shown, next=trace.next_step, **page)
 
 
-def next_step(run: DiscoveryRecord) -> str:
-    if not run.n_candidates:
-        return "No pair survived. Capture more text, or lower s_min."
-    if run.report["validation"]:
-        return call("build_circuit_from_discovery", run_id=run.id, name="...")
-    if run.last_attribution_task:
-        return call("validate_circuit_edges", run_id=run.id, ordering="both")
-    return call("run_attribution_pass", run_id=run.id)
-
-
 def _list_runs(workspace: Workspace, arguments: GetDiscoveryResults) -> DiscoveryResults:
-    if arguments.involving or arguments.edge_type:
-        raise Refusal("`involving` and `edge_type` need a `run_id`. Call get_discovery_results() for the ids.")
+    if arguments.involving or arguments.filters:
+        raise Refusal(
+            "`involving`, `edge_type` and the other filters need a `run_id`. Call get_discovery_results() for the ids."
+        )
     runs: list[DiscoveryRecord | TraceRecord] = [
         *workspace.catalog.find(DiscoveryRecord),
         *workspace.catalog.find(TraceRecord),

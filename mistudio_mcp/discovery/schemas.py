@@ -5,11 +5,12 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.discovery.tracing.schemas import TraceReport
+from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import EdgeType, Port, Positions, Sign
 from mistudio_mcp.graph.schemas import NodeRef, NodeView, TallyView
-from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Page, Paging, Result, Seed, is_none
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
-TypeBasis = Literal["mode", "weights", "gradient", "intervention"]
+TypeBasis = Literal["mode", "stated", "weights", "gradient", "intervention"]
 Ordering = Literal["coact", "attr"]
 
 
@@ -224,10 +225,12 @@ class Candidate(Model):
     """Into a head."""
     sign: Sign
     """-1 once it has validated as inhibitory. In a trace, -1 if it works against the behaviour."""
-    type: EdgeType
-    """persistence: the skip connection explains half or more."""
+    type: EdgeType | None
+    """persistence: the skip connection explains half or more. Null until attribution or validation has measured it."""
     type_basis: TypeBasis
-    """What the type rests on. From weights alone, `computed` says little."""
+    """What the type rests on. `weights` gives only a guess."""
+    type_guess: EdgeType | None = Field(default=None, exclude_if=is_none)
+    """While the type is null. `edge_type` goes by it. It is right about half the time."""
     mediating_heads: list[tuple[int, int]] | None = Field(default=None, exclude_if=is_none)
     """Across positions: [layer, head] of those seen to link most of the co-firings, the leading one first."""
     typical_distance: int | None = Field(default=None, exclude_if=is_none)
@@ -278,15 +281,35 @@ class TraceResult(Result, TraceReport):
     """The curve as a PNG under the home, also sent as an image."""
 
 
-class GetDiscoveryResults(Paging):
+class PairFilter(Arguments):
+    edge_type: EdgeType | None = None
+    """Only of this type, which attribution measures."""
+    min_distance: Index | None = None
+    """The least typical_distance, across positions."""
+    min_token_adjusted_pmi: float | None = None
+    """About 1 drops pairs that only share a word."""
+
+    @property
+    def limits(self) -> Json:
+        """Those on a mined pair's statistics."""
+        return self.model_dump(include={"min_distance", "min_token_adjusted_pmi"}, exclude_none=True)
+
+    @property
+    def filters(self) -> Json:
+        return self.model_dump(include=set(PairFilter.model_fields), exclude_none=True)
+
+    def require_no_limits(self, what: str) -> None:
+        if self.limits:
+            raise Refusal(f"`{next(iter(self.limits))}` chooses among mined pairs, and not in {what}. Leave it out.")
+
+
+class GetDiscoveryResults(PairFilter, Paging):
     run_id: Id | None = None
     """Without it, the runs are listed."""
     include_candidates: bool = True
     """false: the report alone."""
     ordering: Ordering = "coact"
     """coact: by PMI. attr: by attribution score, with unscored pairs last."""
-    edge_type: EdgeType | None = None
-    """Only candidates of this type."""
     involving: NodeRef | None = None
     """Only edges with this node. In a mined run, from all that survived FDR."""
 
@@ -323,15 +346,13 @@ class DiscoveryResults(Page):
     """With the evidence on each, from whichever run it came."""
 
 
-class RunAttribution(Arguments):
+class RunAttribution(PairFilter):
     run_id: Id
     """From run_circuit_discovery."""
     k: int = Field(default=500, ge=1, le=20_000)
     """Candidates to score, from the top of the shortlist."""
     prompt_limit: int = Field(default=8, ge=1, le=64)
     """Prompts per candidate. Rung 1 needs at least 3."""
-    edge_type: EdgeType | None = None
-    """Only candidates of this type."""
     seed: Seed = 0
     """For the prompts and the controls."""
     force: bool = False
@@ -345,3 +366,5 @@ class AttributionResult(Result):
     """Candidates scored."""
     n_supported: int
     """Those whose score is positive, consistent and above the controls."""
+    supported_by_type: dict[str, int]
+    """Those of each type. An edge of type persistence only carries a feature forward."""

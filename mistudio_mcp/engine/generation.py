@@ -8,7 +8,7 @@ from torch.nn.functional import kl_div
 from torch.nn.utils.rnn import pad_sequence
 
 from mistudio_mcp.engine.edits import Edit, Editor, Target
-from mistudio_mcp.engine.model import Hooks
+from mistudio_mcp.engine.model import Hooks, LanguageModel
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.nodes import Node, features_by_dictionary
@@ -16,6 +16,26 @@ from mistudio_mcp.schema import Progress
 
 CACHED_PER_COMPUTED = 8
 """Decoding computes one token a row at a time, so a batch can hold this many times more tokens than a pass."""
+
+
+@torch.no_grad()
+def decode_greedily(
+    model: LanguageModel, tokens: Tensor, mask: Tensor, on_prompt: Hooks, on_new: Hooks, most: int, progress: Progress
+) -> list[list[int]]:
+    """For rows that are padded on the left, the new tokens up to the first stop token."""
+    stops, ended = tokens.new_tensor(model.stop_ids), torch.zeros_like(tokens[:, :1], dtype=torch.bool)
+    cache, steps = None, []
+    for step in range(most):
+        logits, cache = model.next_logits(tokens, mask, cache, on_new if step else on_prompt)
+        tokens = logits[:, : len(model.tokenizer)].argmax(-1, keepdim=True)
+        ended |= torch.isin(tokens, stops)
+        steps.append(tokens.masked_fill(ended, -1))
+        mask = torch.cat([mask, torch.ones_like(tokens)], dim=1)
+        progress(step / most)
+        # Asking makes the host wait for an accelerator.
+        if (model.device.type == "cpu" or step % 8 == 7) and ended.all():
+            break
+    return [[token for token in row if token >= 0] for row in torch.cat(steps, dim=1).tolist()]
 
 
 class Steerer:
@@ -70,19 +90,7 @@ class Steerer:
     def _decode(self, rows: Sequence[tuple[list[int], float]], max_tokens: int, progress: Progress) -> list[list[int]]:
         tokens, mask, doses = self._padded(rows, "left")
         dials = doses.new_tensor([[dial] for _, dial in rows])
-        stops, ended = tokens.new_tensor(self._model.stop_ids), torch.zeros_like(dials, dtype=torch.bool)
-        cache, steps = None, []
-        for step in range(max_tokens):
-            logits, cache = self._model.next_logits(tokens, mask, cache, self._hooks(doses))
-            tokens = logits[:, : len(self._model.tokenizer)].argmax(-1, keepdim=True)
-            ended |= torch.isin(tokens, stops)
-            steps.append(tokens.masked_fill(ended, -1))
-            mask, doses = torch.cat([mask, torch.ones_like(tokens)], dim=1), dials
-            progress(step / max_tokens)
-            # Asking makes the host wait for an accelerator.
-            if (self._model.device.type == "cpu" or step % 8 == 7) and ended.all():
-                break
-        return [[token for token in row if token >= 0] for row in torch.cat(steps, dim=1).tolist()]
+        return decode_greedily(self._model, tokens, mask, self._hooks(doses), self._hooks(dials), max_tokens, progress)
 
     @torch.no_grad()
     def drift_meter(self, texts: Sequence[tuple[list[int], int]]) -> Callable[[float], float]:

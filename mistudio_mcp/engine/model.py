@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from transformers import DynamicCache
 
-from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.cancellation import checkpoint, pauses
 from mistudio_mcp.engine.anatomy import Anatomy, Hook, norm_gain
 from mistudio_mcp.engine.heads import PORT_POINTS, Heads
 from mistudio_mcp.engine.loading import bridge_of, load_tokenizer, load_weights, loading
@@ -108,6 +108,12 @@ class LanguageModel:
         decoded = self.tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
         return [text.removeprefix(prefix) for text in decoded]
 
+    def text_after(self, tokens: list[int], new: list[int]) -> str:
+        """Decoded alone, the first new token can lose its leading space."""
+        decode = partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        start, whole = decode(tokens), decode(tokens + new)
+        return str(whole[len(start) :] if whole.startswith(start) else decode(new))
+
     @cached_property
     def stop_ids(self) -> list[int]:
         stated = self._network.generation_config.eos_token_id
@@ -185,7 +191,7 @@ class LanguageModel:
         return rows - rows.mean(1, keepdim=True) if self.has_layer_norm else rows
 
     def _forward(self, tokens: Tensor, **options: Any) -> Any:
-        with fast_products(self.device):
+        with fast_products(self.device), pauses(are_allowed=False):
             return self._network(input_ids=tokens, **options)
 
     def inlet(self, node: Node, port: Port | None = None) -> Inlet:
@@ -332,7 +338,12 @@ def _stop_if_cancelled(_module: object, _inputs: object, output: Tensor) -> None
     """After each block, on the way forward and on the way back."""
     checkpoint()
     if output.grad_fn is not None:
-        output.register_hook(lambda _: checkpoint())
+        output.register_hook(_check_in_backward_pass)
+
+
+def _check_in_backward_pass(_gradient: Tensor) -> None:
+    with pauses(are_allowed=False):
+        checkpoint()
 
 
 def _in_cells(forward: Callable[[Tensor], Tensor], cells: Cells, inputs: Tensor) -> Tensor:

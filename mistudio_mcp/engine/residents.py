@@ -54,6 +54,9 @@ class Residents:
 
         return self._resident((fingerprint, dtype), lambda: weight_bytes(folder, getattr(torch, dtype)), load)
 
+    def has_model(self, fingerprint: str, dtype: str) -> bool:
+        return (fingerprint, dtype) in self._loaded
+
     def _spreads(self, needed: int) -> bool:
         """Whether weights fit on all cards together and not on one. Other servers leave the cards first."""
         if len(self._cards) < 2 or weights_fit([self.device], needed):

@@ -1,6 +1,6 @@
 """Arguments and results of the tools that read features."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,7 @@ class SearchFeatures(Paging):
     query: str | None = Field(default=None, min_length=1, max_length=200)
     """Words to find in labels and among top tokens."""
     text: str | None = Field(default=None, min_length=1, max_length=2500)
-    """A passage: which features fire on it, and where. This runs the model, so it waits for earlier jobs."""
+    """A passage: which features fire on it, and where. This runs the model."""
     similar_to: NodeRef | None = None
     """Features whose directions are nearest to this unit's."""
     contrast_capture_run_id: Id | None = None
@@ -74,7 +74,7 @@ class GetFeature(Arguments):
     feature_idx: Index | None = None
     """Of that layer's SAE."""
     n_examples: int = Field(default=8, ge=0, le=50)
-    """How many examples to show."""
+    """How many of the strongest examples to show."""
 
     @model_validator(mode="after")
     def _names_a_feature(self) -> Self:
@@ -118,8 +118,16 @@ class LabelledFeature(Result):
     """The feature."""
     label: str | None
     """From update_feature_label."""
+    label_test: str | None = None
+    """`untested`, or the label's score from test_feature_label."""
+    label_auc: Number | None = None
+    """That score as a number."""
     top_tokens: list[str]
-    """The tokens that hold most of its activation; empty if no capture has seen it fire."""
+    """The tokens that best predict it; empty if no capture has seen it fire."""
+    follows: Literal["token", "token in context", "context"] | None = None
+    """With `context`, no token predicts it, and `top_tokens` say little. Null if too little has been captured."""
+    preceded_by: list[str] | None = None
+    """Unless it follows the token: tokens that often come shortly before its firings."""
     neuronpedia_url: str | None
     """Its page, if the SAE is on Neuronpedia."""
 
@@ -134,7 +142,9 @@ class Feature(LabelledFeature):
     promoted_tokens: list[str]
     """The tokens that its direction points to through the unembedding, ignoring later blocks."""
     examples: list[FeatureExample]
-    """The strongest, one a document. Weaker firings are often about something else."""
+    """The strongest, one a document."""
+    weaker_examples: list[FeatureExample]
+    """From across the rest of its range. They are often about something else."""
     impact_estimate: ImpactEstimate
     """An estimate that runs no model."""
 
@@ -146,6 +156,58 @@ class UpdateLabel(Arguments):
     """The feature."""
     label: str = Field(max_length=200)
     """What you take it to mean. Empty removes the label."""
+
+
+Texts = Annotated[list[Annotated[str, Field(max_length=8000)]], Field(max_length=200)]
+
+
+class CheckLabel(Arguments):
+    sae_id: Id
+    """The SAE that has the feature."""
+    feature_idx: Index
+    """The feature."""
+    label: str = Field(min_length=1, max_length=200)
+    """What you take it to mean."""
+    positives: Texts
+    """5 or more new texts on which it should then fire."""
+    negatives: Texts
+    """5 or more on which it should not. Near misses tell most."""
+
+
+class ScoredText(Model):
+    index: int
+    """In `positives` or `negatives`."""
+    text: str
+    """Cut to 200 characters."""
+    activation: Number
+    """The greatest on the text."""
+    position: int | None = Field(default=None, exclude_if=is_none)
+    """Where it fires most."""
+    token: str | None = Field(default=None, exclude_if=is_none)
+    """The token there."""
+
+
+class LabelScore(Result):
+    node: str
+    """The feature."""
+    label: str
+    """The one that was tested."""
+    status: Literal["tested", "not_testable"]
+    """Nothing is kept of the second."""
+    reason: str
+    """How to read the score, or why there is none."""
+    auc: Number | None = None
+    """The chance that a positive outranks a negative, by its greatest activation. 0.5 is a guess."""
+    auc_interval: tuple[Number, Number] | None = None
+    """95%, for texts like these."""
+    n_positives: int
+    """Distinct ones."""
+    n_negatives: int
+    """The same."""
+    misses: list[ScoredText] = Field(default_factory=list)
+    """Positives on which it does not fire."""
+    false_alarms: list[ScoredText] = Field(default_factory=list)
+    """Negatives on which it fires, strongest first."""
 
 
 class ClusterMember(Arguments):

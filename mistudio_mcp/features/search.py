@@ -28,7 +28,7 @@ def admit_passage(workspace: Workspace, arguments: SearchFeatures) -> Admission:
     def labels(result: Json) -> object:
         return labels_now(workspace.catalog, [feature["node"] for feature in result["features"]])
 
-    return Admission([capture.record.id], evidence=labels)
+    return Admission([capture.record.id], evidence=labels, brief_on=capture.model)
 
 
 def found_feature(capture: CaptureView, feature: Node, **facts: Any) -> FoundFeature:
@@ -83,7 +83,7 @@ def _by_query(capture: CaptureView, query: str, sae: Dictionary) -> Array:
     owners = pc.list_parent_indices(lists).to_numpy()
     ranks = 1 + np.arange(len(owners)) - lists.offsets.to_numpy()[owners]
     scores = np.bincount(owners, weights / ranks, minlength=len(lists)).astype(float)
-    scores[[feature for feature, label in capture.labels(sae).items() if query.casefold() in label.casefold()]] += 2
+    scores[[feature for feature, label in capture.labels.of(sae).items() if query.casefold() in label.casefold()]] += 2
     return scores
 
 

@@ -6,7 +6,7 @@ from copy import deepcopy
 from pydantic_core import to_json
 
 from mistudio_mcp.assets.provenance import describe_assets, keep_manifest
-from mistudio_mcp.features.lookup import capture_of_sae
+from mistudio_mcp.features.lookup import Describer
 from mistudio_mcp.genetics.components import parts_of
 from mistudio_mcp.genetics.lab import Lab, names
 from mistudio_mcp.genetics.payload import SECTIONS, KnockoutScores, StudyDesign, StudyRecord
@@ -18,7 +18,6 @@ from mistudio_mcp.graph.placed import PlacedNode
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.schema import Json, digest, leading, rounded
 from mistudio_mcp.store.catalog import Catalog
-from mistudio_mcp.store.labels import labels_of
 from mistudio_mcp.store.records import ManifestRecord, new_id
 
 REPLY_CHARACTERS = 15_000
@@ -64,7 +63,7 @@ def report(
         examples=lab.behavior.items,
         knockouts=[KnockoutScores(name=name, metric=outcome.score.tolist()) for name, outcome in lab.outcomes.items()],
     )
-    features, circuit_id = _legend(job, study, named), study.circuit.record.id if study.circuit else None
+    features, circuit_id = _legend(job, named), study.circuit.record.id if study.circuit else None
     keep_manifest(job, manifest_id, kind, arguments, payload, headline, circuit_id=circuit_id)
     shown, shortened = _fitted(body, REPLY_CHARACTERS - len(to_json(features)))
     extras = {"features": features, "pictures": pictures, "shortened": shortened}
@@ -99,16 +98,10 @@ def _fitted(body: Json, characters: int) -> tuple[Json, list[str]]:
     return body, list(shortened)
 
 
-def _legend(job: Job, study: Study, parts: Iterable[PlacedNode]) -> dict[str, Json]:
-    known = {
-        sae.id: (labels_of(job.catalog, sae.fingerprint), capture_of_sae(job.workspace, sae)) for sae in study.saes
-    }
-    entries = []
-    for part in (part for part in parts if part.node.is_unit):
-        labels, capture = known[part.node.sae.id]
-        tokens = capture.top_tokens(part.node) if capture else None
-        facts = {"layer": part.node.layer, "label": labels.get(part.node.index), "top_tokens": tokens}
-        entries.append((part.name, {name: fact for name, fact in facts.items() if fact is not None}))
+def _legend(job: Job, parts: Iterable[PlacedNode]) -> dict[str, Json]:
+    describer, unnamed = Describer(job.workspace), {"node", "feature_idx", "cluster_profile_id"}
+    views = ((part.name, describer.describe(part.node)) for part in parts if part.node.is_unit)
+    entries = ((name, view.model_dump(exclude=unnamed)) for name, view in views)
     return dict(leading(entries, LEGEND_CHARACTERS))
 
 

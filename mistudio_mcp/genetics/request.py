@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mistudio_mcp.assets.nodes import labels_now, require_in_model, resolve_node, sae_of_model
+from mistudio_mcp.assets.nodes import labels_now, require_in_model, resolve_node, sae_of_model, saes_of_model
 from mistudio_mcp.behaviors.drafting import require_donors
 from mistudio_mcp.behaviors.schemas import ALIGNED_ROLES
 from mistudio_mcp.circuits.circuit import Circuit
@@ -85,8 +85,7 @@ def resolve_screen(workspace: Workspace, arguments: Screen) -> Study:
     require_donors(behavior, arguments.ablation)
     model, saes = catalog.get(ModelRecord, behavior.model_id), []
     if "feature" in screened_kinds(arguments):
-        ids = arguments.sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
-        if not (saes := [sae_of_model(catalog, sae_id, model) for sae_id in dict.fromkeys(ids)]):
+        if not (saes := saes_of_model(catalog, model, arguments.sae_ids)):
             raise Refusal(f"Model {model.id} has no SAE, so no features. Call register_sae or train_sae.")
     elif arguments.sae_ids:
         raise Refusal('`sae_ids` is given, so add "feature" to `kinds`.')

@@ -54,8 +54,16 @@ class NodeView(Model):
     """Of a cluster."""
     label: str | None = Field(default=None, exclude_if=is_none)
     """The feature's label or the cluster's name, if there is one."""
+    label_test: str | None = Field(default=None, exclude_if=is_none)
+    """Beside a feature's label: `untested`, or its score from test_feature_label."""
+    label_auc: Number | None = Field(default=None, exclude_if=is_none)
+    """That score as a number."""
     top_tokens: list[str]
-    """The tokens that hold most of its activation, in a capture or else on a traced behaviour."""
+    """The tokens that best predict it in a capture, or else its strongest on a traced behaviour."""
+    follows: str | None = Field(default=None, exclude_if=is_none)
+    """`context` if no token predicts it, so that `top_tokens` say little."""
+    preceded_by: list[str] | None = Field(default=None, exclude_if=is_none)
+    """For such a feature: tokens that often come shortly before its firings."""
     promotes: list[str] | None = Field(default=None, exclude_if=is_none)
     """In a trace: the tokens whose logits it raises most, if no later block changes it."""
 

@@ -1,4 +1,8 @@
-"""The in-process executor. One worker thread owns the device, since hooks are model-wide state."""
+"""The in-process executor. One worker thread owns the device, since hooks are model-wide state.
+
+Jobs run in order. Brief work on a loaded model does not wait its turn: the running job pauses for it,
+between two passes.
+"""
 
 import ctypes
 import gc
@@ -11,13 +15,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from mistudio_mcp.cancellation import cancellable
+from mistudio_mcp.cancellation import cancellable, pauses
 from mistudio_mcp.errors import Cancelled, Refusal
 from mistudio_mcp.jobs.failures import explain_failure
 from mistudio_mcp.jobs.job import STARTING, Admission, Job
@@ -44,6 +49,14 @@ def _return_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@dataclass(frozen=True)
+class _Queued:
+    task_id: str
+    work: Work
+    call_key: str
+    admission: Admission
+
+
 class Executor:
     def __init__(self, workspace: Workspace, device: str = "auto", cache_gb: float | None = None) -> None:
         self.workspace = workspace
@@ -56,7 +69,9 @@ class Executor:
         self._alive.acquire()
         self._device: tuple[Residents, DeviceLease] | None = None
         self._closed = threading.Event()
-        self._queue: queue.SimpleQueue[tuple[str, Callable[[], None]] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
+        self._brief: dict[str, _Queued] = {}
+        """Those in the queue for which a job may pause."""
         self._threads: list[threading.Thread] = []
         self._start_thread(self._work)
 
@@ -75,7 +90,10 @@ class Executor:
             if gone := [needed for needed in admission.needs if not catalog.kind_of(needed)]:
                 raise Refusal(f"{gone[0]} was just deleted. Call list_assets() to see what remains.")
             task = self.tasks.add(tool, recorded(arguments), call_key, self._owner, admission.needs)
-        self._queue.put((task.id, partial(self._run, task.id, work, call_key, admission)))
+        queued = _Queued(task.id, work, call_key, admission)
+        if admission.brief_on:
+            self._brief[task.id] = queued
+        self._queue.put(queued)
         return task
 
     def close(self, timeout: float = 10) -> bool:
@@ -92,32 +110,47 @@ class Executor:
         return not any(thread.is_alive() for thread in self._threads)
 
     def _work(self) -> None:
-        while item := self._queue.get():
-            (task_id, run), started, failed = item, time.monotonic(), False
-            try:
-                run()
-            except Cancelled:
-                pass
-            except Refusal as refusal:
-                self._fail(task_id, str(refusal))
-            except Exception as error:
-                logger.exception("Task %s failed", task_id)
-                self._fail(task_id, explain_failure(error))
-                failed = True
-            if failed and self._device:  # Only now does no traceback hold the job's tensors.
-                self._device[0].release_cached_memory()
+        while queued := self._queue.get():
+            started = time.monotonic()
+            self._perform(queued, host=None)
             if time.monotonic() - started > HEAVY_SECONDS:
                 _return_memory()
 
-    def _run(self, task_id: str, work: Work, call_key: str, admission: Admission) -> None:
-        if not self.tasks.update(task_id, status="running", message=STARTING):
+    def _give_way(self, host: Job) -> None:
+        for queued in list(self._brief.values()):
+            model = queued.admission.brief_on
+            if model and self._device and self._device[0].has_model(model.fingerprint, model.dtype):
+                self._perform(queued, host)
+
+    def _perform(self, queued: _Queued, host: Job | None) -> None:
+        """Does nothing for a task that has ended, as one for which a job has paused has when its turn comes."""
+        self._brief.pop(queued.task_id, None)
+        failed = False
+        try:
+            self._run(queued, host)
+        except Cancelled:
+            pass
+        except Refusal as refusal:
+            self._fail(queued.task_id, str(refusal))
+        except Exception as error:
+            logger.exception("Task %s failed", queued.task_id)
+            self._fail(queued.task_id, explain_failure(error))
+            failed = True
+        if failed and self._device:  # Only now does no traceback hold the job's tensors.
+            self._device[0].release_cached_memory()
+
+    def _run(self, queued: _Queued, host: Job | None) -> None:
+        def claim_device(job: Job) -> "Residents":
+            return host.device if host and host.has_device else self._claim_device(job)
+
+        if not self.tasks.update(task_id := queued.task_id, status="running", message=STARTING):
             return
         with ExitStack() as cleanup:
-            job = Job(self.workspace, task_id, self._owner, cleanup, self._claim_device)
-            with job.closing, cancellable(job.check_in):
-                result = work(job).model_dump(mode="json")
+            job = Job(self.workspace, task_id, self._owner, cleanup, claim_device, self._give_way)
+            with job.closing, cancellable(job.check_in), pauses(are_allowed=not queued.admission.brief_on):
+                result = queued.work(job).model_dump(mode="json")
                 job.seal()
-                key = completed_key(call_key, admission.evidence(result))
+                key = completed_key(queued.call_key, queued.admission.evidence(result))
                 self.tasks.end(task_id, "completed", progress=1.0, result=result, outputs=job.outputs, call_key=key)
 
     def _fail(self, task_id: str, error: str) -> None:

@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mistudio_mcp.cancellation import may_pause, pauses
 from mistudio_mcp.errors import Cancelled
 from mistudio_mcp.jobs.tasks import Task, Tasks
 from mistudio_mcp.schema import Json, Progress
-from mistudio_mcp.store.records import Record
+from mistudio_mcp.store.records import ModelRecord, Record
 from mistudio_mcp.store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Admission:
     evidence: Callable[[Json], object] = lambda _: None
     """Given a result: the evidence, types and labels that it rests on or reports, as they now stand, as JSON.
     It is noted as the job completes, since a job may change these itself."""
+    brief_on: ModelRecord | None = None
+    """For work of a few passes. While this model is loaded, a long job pauses for it."""
 
 
 class Job:
@@ -45,6 +48,7 @@ class Job:
         owner: str,
         cleanup: ExitStack,
         claim_device: Callable[["Job"], "Residents"],
+        give_way: Callable[["Job"], None],
     ) -> None:
         self.workspace = workspace
         self.catalog = workspace.catalog
@@ -55,7 +59,7 @@ class Job:
         self.closing = ExitStack()
         """Holds the last transaction, in which the task is also marked as completed."""
         self._owner = owner
-        self._claim_device = claim_device
+        self._claim_device, self._give_way = claim_device, give_way
         self._tasks = Tasks(workspace)
         self._fraction = 0.0
         self._message = STARTING
@@ -64,7 +68,12 @@ class Job:
     @cached_property
     def device(self) -> "Residents":
         """The device and what is loaded on it. The first use waits for other servers' jobs."""
-        return self._claim_device(self)
+        with pauses(are_allowed=False):
+            return self._claim_device(self)
+
+    @property
+    def has_device(self) -> bool:
+        return "device" in vars(self)
 
     @cached_property
     def scratch(self) -> Path:
@@ -86,6 +95,8 @@ class Job:
         if message != self._message or time.monotonic() - self._reported_at > REPORT_SECONDS:
             self._message, self._reported_at = message, time.monotonic()
             self._report()
+        if may_pause() and not self.catalog.db.conn.in_transaction:
+            self._give_way(self)
 
     def check_in(self) -> None:
         self.progress(0, self._message)

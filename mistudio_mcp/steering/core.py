@@ -52,13 +52,8 @@ class SteeredModel:
         generated = self._steerer.generate(rows, max_tokens, progress)
         texts: dict[float, list[str]] = {}
         for (tokens, dial), new in zip(rows, generated, strict=True):
-            # Decoded alone, the first token can lose its leading space.
-            start, whole = (self._decode(ids) for ids in (tokens, tokens + new))
-            texts.setdefault(dial, []).append(whole[len(start) :] if whole.startswith(start) else self._decode(new))
+            texts.setdefault(dial, []).append(self._model.text_after(tokens, new))
         return texts
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._model.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def confidence(self, prompt: str, start: str, answer: str) -> float:
         """The unsteered probability of `answer`, after the prompt and the start of its reply."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,14 @@ from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.schema import Array, Json, digest
 from mistudio_mcp.store.files import atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COUNTED, SPECIAL, OUTLIER = 0, 1, 2
 """A token's `status`. Only counted tokens have events and enter statistics."""
 
 _DAMAGED = "damaged"
 
 Columns = dict[str, Array]
+Sample = Literal["strongest", "typical"]
 
 
 @dataclass(frozen=True)
@@ -110,8 +111,8 @@ class EventStore:
     def _features_file(self, name: str) -> Path:
         return self.folder / "features" / f"layer-{name}.parquet"
 
-    def _strongest_file(self, name: str) -> Path:
-        return self.folder / "strongest" / f"layer-{name}.parquet"
+    def _selected_file(self, sample: Sample, name: str) -> Path:
+        return self.folder / sample / f"layer-{name}.parquet"
 
     def _write(self, path: Path, columns: Mapping[str, Any], metadata: Json | None = None) -> None:
         with atomically(path) as partial:
@@ -194,17 +195,17 @@ class EventStore:
         self._write(self._features_file(name), columns)
 
     def features(self, name: str) -> pa.Table:
-        """One row a feature: `events`, `sum`, `sum_of_squares`, `max` and `top_tokens`."""
+        """One row a feature: `events`, `sum`, `sum_of_squares`, `max`, `top_tokens`, `follows` and `preceded_by`."""
         return self._read(self._features_file(name))
 
-    def write_strongest(self, name: str, features: Array, tokens: Array, values: Array) -> None:
+    def write_selected(self, sample: Sample, name: str, features: Array, tokens: Array, values: Array) -> None:
         window = self.windows.containing(tokens)
         place = {"window": window.astype(np.int32), "position": (tokens - self.windows.starts[window]).astype(np.int32)}
-        self._write(self._strongest_file(name), {"feature": features.astype(np.int32), **place, "value": values})
+        self._write(self._selected_file(sample, name), {"feature": features.astype(np.int32), **place, "value": values})
 
-    def strongest(self, name: str) -> tuple[Array, Array, Array]:
-        """Each feature's strongest events: the feature, the index into `windows.token_ids` and the value."""
-        rows = self._read_columns(self._strongest_file(name), ["feature", "window", "position", "value"])
+    def selected(self, sample: Sample, name: str) -> tuple[Array, Array, Array]:
+        """Some events of each feature: the feature, the index into `windows.token_ids` and the value."""
+        rows = self._read_columns(self._selected_file(sample, name), ["feature", "window", "position", "value"])
         return rows["feature"], self.windows.indices(rows), rows["value"]
 
     def write_description(self, text: str) -> None:

@@ -95,3 +95,13 @@ def _stored_behavior(db: Database, behavior_id: str) -> Subject:
     found = db.execute("SELECT json_extract(body, '$.name') FROM records WHERE id = ?", [behavior_id]).fetchone()
     examples = ((item["prompt"], item["answers"]) for item in items)
     return Subject.of_behavior(behavior_id, found[0] if found else behavior_id, examples)
+
+
+@migrations()
+def v4_labels_have_tests(db: Database) -> None:
+    db.execute(
+        """CREATE TABLE label_tests (
+            sae_fingerprint TEXT NOT NULL, feature INTEGER NOT NULL, label TEXT NOT NULL, texts TEXT NOT NULL,
+            auc REAL NOT NULL, low REAL NOT NULL, high REAL NOT NULL, created_at TEXT NOT NULL,
+            PRIMARY KEY (sae_fingerprint, feature, label, texts))"""
+    )

@@ -225,6 +225,8 @@ class DiscoveryRecord(Record):
     clusters: dict[str, list[str]] = Field(default_factory=dict)
     """By SAE id. In the pairs, the unit numbered n_features + i is the i-th of these."""
     last_attribution_task: str | None = None
+    attribution_limits: Json = Field(default_factory=dict)
+    """Within which that task chose its pairs."""
     tested_ranks: list[int] = Field(default_factory=list)
     """The pairs that validation has tested through this run."""
 

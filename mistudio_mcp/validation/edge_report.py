@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from mistudio_mcp.discovery.candidates import edge_type
+from mistudio_mcp.discovery.candidates import edge_type, known_type, type_basis
 from mistudio_mcp.graph import evidence
 from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.graph.standing import Attempt, Standing
@@ -68,7 +68,9 @@ class EdgeReport:
             up=selection.describe(self.chosen.edge.up),
             down=selection.describe(self.chosen.edge.down),
             port=self.chosen.edge.port,
-            type=edge_type(self.chosen.type, self.standing),
+            type=known_type(
+                edge_type(self.chosen.type, self.standing), type_basis(self.standing, self.chosen.type_basis)
+            ),
             passed=bool(self.passed),
             reason=": ".join(filter(None, [self.verdict, self._explanation()])),
             q_value=test.q_value,

@@ -13,7 +13,7 @@ from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
-from mistudio_mcp.discovery.schemas import Ordering
+from mistudio_mcp.discovery.schemas import Ordering, PairFilter, TypeBasis
 from mistudio_mcp.discovery.tracing.view import TraceView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Edge, EdgeType
@@ -39,6 +39,7 @@ class ChosenEdge:
     standing: Standing
     rank: int | None = None
     """Among its run's pairs."""
+    type_basis: TypeBasis = "stated"
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ class Selection:
 
 def select(workspace: Workspace, arguments: ValidateEdges) -> Selection:
     if arguments.run_id is None:
+        arguments.require_no_limits("a circuit")
         selection = _from_circuit(Circuit.load(workspace, arguments.circuit_id or ""), arguments)
     elif trace := TraceView.find(workspace, arguments.run_id):
+        arguments.require_no_limits("a trace")
         selection = _from_trace(trace, arguments)
     else:
         selection = _from_run(usable_run(workspace, arguments.run_id, arguments.force), arguments)
@@ -106,10 +109,11 @@ def _from_run(run: RunView, arguments: ValidateEdges) -> Selection:
         chosen = {SELECTED: run.by_keys(options.candidate_keys)}
     else:
         orderings: list[Ordering] = ["coact", "attr"] if options.ordering == "both" else [options.ordering]
-        chosen = {name: top_pairs(run, name, options.edge_type, options.k) for name in orderings}
+        chosen = {name: top_pairs(run, name, options, options.k) for name in orderings}
         _require_scores(run, chosen.get("attr", []), options)
     targets = {
-        name: [ChosenEdge(p.edge, p.claim, p.type, p.standing, p.rank) for p in pairs] for name, pairs in chosen.items()
+        name: [ChosenEdge(p.edge, p.claim, p.type, p.standing, p.rank, p.type_basis) for p in pairs]
+        for name, pairs in chosen.items()
     }
     if not options.behavior_id:
         return Selection(options, capture, targets, capture.describe)
@@ -120,7 +124,7 @@ def _from_run(run: RunView, arguments: ValidateEdges) -> Selection:
 def _require_scores(run: RunView, pairs: list[Pair], arguments: EdgeOptions) -> None:
     """Filled up with unscored pairs, the attribution ordering would be the PMI ordering."""
     if (scored := sum(pair.attribution is not None for pair in pairs)) < len(pairs):
-        options = {"k": max(500, arguments.k)} | arguments.model_dump(include={"edge_type"}, exclude_none=True)
+        options = {"k": max(500, arguments.k)} | arguments.filters
         raise Refusal(
             f"Only {scored} of these candidates have an attribution score, and k is {arguments.k}. "
             f"Lower k, or call {call('run_attribution_pass', run_id=run.record.id, **options)}."
@@ -131,7 +135,8 @@ def _from_circuit(circuit: Circuit, arguments: ValidateEdges) -> Selection:
     """All of its edges, whatever `k` is, unless `edge_type` or `candidate_keys` narrows them."""
     model = circuit.require_model()
     links = circuit.links_named(arguments.candidate_keys) if arguments.candidate_keys else circuit.links
-    targets = [ChosenEdge(n.edge, n.claim, n.type, n.standing) for n in links if arguments.edge_type in (None, n.type)]
+    links = [link for link in links if arguments.edge_type in (None, link.type)]
+    targets = [ChosenEdge(n.edge, n.claim, n.type, n.standing, type_basis=n.type_basis) for n in links]
     if not targets:
         raise Refusal(f"Circuit {circuit.record.id} has no such edges to test. Add edges with update_circuit.")
     if behavior_id := arguments.behavior_id or (None if arguments.capture_run_id else circuit.record.behavior_id):
@@ -175,7 +180,8 @@ def admit(workspace: Workspace, arguments: ValidateEdges) -> Admission:
         inputs = [needs, wiring, [node.name for node in selection.members]]
         edges = [link.claim for link in links] if arguments.edge_type else edges
     elif is_ranked:
-        edges = [pair.claim for pair in usable_run(workspace, needs[0], arguments.force).select()]
+        run = usable_run(workspace, needs[0], arguments.force)
+        edges = [pair.claim for pair in run.select("coact", PairFilter(**arguments.limits))]
     elif arguments.edge_type:
         edges = [link.claim for link in TraceView.load(workspace, needs[0]).links]
 

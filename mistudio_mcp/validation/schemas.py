@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from mistudio_mcp.assets.provenance import Delta
-from mistudio_mcp.discovery.schemas import Survival
+from mistudio_mcp.discovery.schemas import PairFilter, Survival
 from mistudio_mcp.graph.claims import EdgeType, Port, Sign
 from mistudio_mcp.graph.evidence import (
     ALPHA,
@@ -36,7 +36,7 @@ ManifestKind = Literal[
 ]
 
 
-class ValidateEdges(Arguments):
+class ValidateEdges(PairFilter):
     run_id: Id | None = None
     """A trace or a discovery run."""
     circuit_id: Id | None = None
@@ -49,8 +49,6 @@ class ValidateEdges(Arguments):
     """Take the top k by PMI, by attribution, or by each, which also gives the uplift."""
     k: int | None = Field(default=None, ge=1, le=20_000)
     """Edges per ordering. Default: 20, or all of a trace."""
-    edge_type: EdgeType | None = None
-    """Only of this type. Attribution makes the types far more accurate."""
     candidate_keys: CandidateKeys | None = None
     """Test just these: [up node, down node] with any port, or [up_layer, up, down_layer, down]."""
     prompts_per_edge: int = Field(default=8, ge=MIN_PROMPTS, le=64)
@@ -78,8 +76,10 @@ class ValidateEdges(Arguments):
             raise ValueError("`capture_run_id` goes with `circuit_id`; a run already has its capture")
         if self.capture_run_id and self.behavior_id:
             raise ValueError("give either `capture_run_id` or `behavior_id`")
-        if self.candidate_keys and (self.edge_type or self.ordering != "coact"):
-            raise ValueError("`candidate_keys` names the edges, so leave out `ordering` and `edge_type`")
+        if self.candidate_keys and (self.filters or self.ordering != "coact"):
+            raise ValueError(
+                "`candidate_keys` names the edges, so leave out `ordering`, `edge_type` and the other filters"
+            )
         if self.circuit_id and self.ordering != "coact":
             raise ValueError("leave out `ordering`, as a circuit's edges are all tested")
         return self
@@ -114,8 +114,8 @@ class EdgeResult(Model):
     """Into a head."""
     sign: Sign = 1
     """-1 if that raised the downstream unit or, on a behaviour, the metric."""
-    type: EdgeType
-    """persistence when direct_share is 0.5 or more, unless it inhibits."""
+    type: EdgeType | None
+    """persistence when direct_share is 0.5 or more, unless it inhibits. Null if nothing has measured that."""
     passed: bool
     """Under this call's thresholds. Also false where undecided, not testable or not resolved, which are no failures."""
     reason: str

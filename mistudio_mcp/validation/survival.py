@@ -28,7 +28,7 @@ def survival_of(verdicts: list[bool | None], manifest_id: str) -> Survival:
 
 def summarize_orderings(latest: dict[str, Survival], arguments: EdgeOptions, earlier: Json | None) -> ValidationSummary:
     """An ordering that an earlier call tested with the same settings is carried over."""
-    settings = arguments.model_dump(include=_SETTINGS)
+    settings = arguments.model_dump(include=_SETTINGS) | arguments.limits
     previous = ValidationSummary.model_validate(earlier) if earlier else None
     if previous and SELECTED in latest:
         # Hand-picked edges say nothing about the orderings, so what is known about those stands.

@@ -101,6 +101,12 @@ def test_only_this_mode_finds_the_copy_and_it_names_the_head(copying):
     assert set(copying.candidates(seeded)) == {COPY}
 
 
+def test_min_distance_leaves_out_the_phrase(copying):
+    assert list(copying.candidates(copying.run_id, min_distance=2)) == [COPY]
+    assert copying.job("run_attribution_pass", run_id=copying.run_id, min_distance=3)["n_scored"] == 1
+    assert "Lower those" in copying.refusal("validate_circuit_edges", run_id=copying.run_id, min_distance=4)
+
+
 def test_the_copy_validates_through_its_head_and_the_bigram_does_not(copying, files):
     copying.job("run_attribution_pass", run_id=copying.run_id)
     scored = copying.candidates(copying.run_id)

@@ -1,6 +1,7 @@
 """Each family of model, through every stage that runs it, against plain transformers hooks."""
 
 import os
+import shutil
 import subprocess
 from functools import partial
 
@@ -64,6 +65,55 @@ class Tour:
         last = self.agent.job("measure_rescue", behavior_id=behavior["behavior_id"], components=writes.names()[3:6])
         assert last["rescues"]
 
+    def inspection(self):
+        text = texts(1, 5, (11, 12))[0]
+        chat = [{"role": "user", "content": text}]
+        rendered = self.tokenizer.apply_chat_template(chat, chat_template=families.CHAT, add_generation_prompt=True)
+        self.inspected(self.model_id, self.tokens(text), prompt=text)
+        self.inspected(self.model_id, self.tokens(text), messages=chat)
+        with_template = shutil.copytree(self.folder, self.folder.parent / "chat")
+        families.save_byte_tokenizer(with_template, chat_template=families.CHAT)
+        model_id = self.agent.job("register_model", source=str(with_template))["model_id"]
+        self.inspected(model_id, rendered["input_ids"], messages=chat)
+
+    def inspected(self, model_id, ids, **text):
+        def ranked(logits):
+            top = logits.softmax(-1)[: len(self.tokenizer)].topk(5)
+            return [self.tokenizer.decode([token]) for token in top.indices], pytest.approx(top.values, abs=1e-4)
+
+        def shown(predictions):
+            return [own["token"] for own in predictions], [own["probability"] for own in predictions]
+
+        at, show = len(ids) - 2, ["lens", "attention", "continuation"]
+        seen = self.agent.job("inspect_prompt", model_id=model_id, **text, show=show, position=-2, max_tokens=4)
+        assert [token["token"] for token in seen["tokens"]] == [self.tokenizer.decode([token]) for token in ids]
+        residuals = self.plain.residuals(ids)
+        assert shown(seen["predictions"]) == ranked(self.plain.logits[at])
+        for layer, residual in zip(seen["lens"], residuals, strict=True):
+            self.plain.residuals(ids, {DOWN: lambda _, own=residual: own})
+            assert shown(layer["predictions"]) == ranked(self.plain.logits[at])
+        patterns = self.plain.model(torch.tensor([ids]), output_attentions=True).attentions
+        layers = [n for n, block in enumerate(self.plain.blocks) if not hasattr(block, "linear_attn")]
+        by_layer = dict(zip(layers, (own for own in patterns if own is not None), strict=True))
+        assert len(seen["attention"]) == 5
+        for head in seen["attention"]:
+            layer, number = map(int, head["node"][5:].split("."))
+            expected = by_layer[layer][0, number, at]
+            weights = [key["weight"] for key in head["looks_at"]]
+            assert weights == pytest.approx(expected[[key["position"] for key in head["looks_at"]]], abs=1e-4)
+            assert weights == pytest.approx(expected.topk(5).values, abs=1e-4)
+        assert seen["continuation"] == self.greedy(ids, 4)
+
+    def greedy(self, prompt, n, edits=None):
+        ids = list(prompt)
+        for _ in range(n):
+            self.plain.residuals(ids, edits)
+            if (token := int(self.plain.logits[-1, : len(self.tokenizer)].argmax())) == 2:
+                break
+            ids.append(token)
+        start, whole = (self.tokenizer.decode(own, skip_special_tokens=True) for own in (prompt, ids))
+        return whole.removeprefix(start)
+
     def capture(self):
         corpus = texts(40, 3, (10, 20))
         self.clean = [self.plain.residuals(self.tokens(text)) for text in corpus]
@@ -111,13 +161,8 @@ class Tour:
         )
 
         def greedy(prompt, dial):
-            ids, vector = self.tokens(prompt), dial * strength * self.saes[UP].sae.W_dec[5]
-            for _ in range(5):
-                self.plain.residuals(ids, {UP: lambda x: torch.cat([x[:1], x[1:] + vector])})
-                if (token := int(self.plain.logits[-1, : len(self.tokenizer)].argmax())) == 2:
-                    break
-                ids.append(token)
-            return self.tokenizer.decode(ids, skip_special_tokens=True).removeprefix(prompt)
+            vector = dial * strength * self.saes[UP].sae.W_dec[5]
+            return self.greedy(self.tokens(prompt), 5, {UP: lambda x: torch.cat([x[:1], x[1:] + vector])})
 
         found = [[t["unsteered_output"], t["samples"][0]["steered_output"]] for t in recording["transcripts"]]
         assert found == [[greedy(prompt, 0), greedy(prompt, 2)] for prompt in prompts]
@@ -128,6 +173,7 @@ def test_every_stage_equals_plain_hooks(folder):
     with in_process(folder.parent / "home", folder.parent) as agent:
         tour = Tour(agent, folder)
         tour.behavior_and_screen()
+        tour.inspection()
         tour.capture()
         tour.validation()
         tour.steering()

@@ -44,7 +44,7 @@ def test_the_stored_strongest_events_give_what_a_scan_gives(mined, monkeypatch):
     capture = readable_capture(mined.executor.workspace, mined.capture(mined.request, seed=1))
     assert capture.record.n_shards > 2
     units = list(map(capture.saes[1].feature, range(capture.record.layers[1].n_features)))
-    scanned, (features, tokens, _) = capture.events(units), capture.store.strongest(1)
+    scanned, (features, tokens, _) = capture.events(units), capture.store.selected("strongest", "1")
     for unit, (at, values) in scanned.items():
         expected = at[np.argsort(-values, kind="stable")[: feature_table.STRONGEST_EVENTS]]
         assert tokens[features == unit.index].tolist() == expected.tolist()
@@ -146,7 +146,11 @@ def test_clusters_go_through_the_whole_loop(mined):
     singles = mined.candidates(mined.run_id)
     assert candidates[wired]["stats"]["support"] == sum(singles[0, n, 1, n + 3]["stats"]["support"] for n in (0, 1))
     assert candidates[wired]["up"]["label"] == "Group"
-    assert [candidates[key]["type"] for key in (wired, unwired, carried)] == ["computed", "computed", "persistence"]
+    assert [candidates[key]["type_guess"] for key in (wired, unwired, carried)] == [
+        "computed",
+        "computed",
+        "persistence",
+    ]
     assert [seed["cluster_profile_id"] for seed in run["report"]["uncovered_seeds"]] == [silent]
     assert not any(key[:2] == (0, planted.SOURCES[0]) for key in candidates)
 

@@ -33,6 +33,10 @@ def tour(agent, files):
     assert RUNG_2 in json.dumps(agent.job("run_circuit_discovery", capture_run_id=capture_id, fdr_q=0.01))
     unit = {"layer": 0, "feature_idx": 0}
     agent.call("update_feature_label", sae_id=request["layers"][0]["sae_id"], feature_idx=0, label="first")
+    texts = {"positives": [f"w0a {word}" for word in WORDS[20:25]], "negatives": WORDS[20:25]}
+    agent.job("test_feature_label", sae_id=request["layers"][0]["sae_id"], feature_idx=0, label="first", **texts)
+    show = ["lens", "attention", "features", "continuation"]
+    agent.job("inspect_prompt", model_id=model_id, prompt="w0a w1b", show=show, nodes=["mlp:1"], edits=["mlp:1"])
     agent.call("get_feature", capture_run_id=capture_id, **unit)
     agent.call("search_features", capture_run_id=capture_id, text="w0a w1b")
     agent.call("save_cluster_profile", name="c", sae_id=request["layers"][0]["sae_id"], members=[{"feature_idx": 0}])
@@ -104,12 +108,12 @@ def undescribed(schema):
 def test_the_listing_is_described_hinted_and_within_budget(agent):
     tools = agent.tools()
     assert len(tools) <= 50
-    assert sum(len(json.dumps([tool.name, tool.description, tool.input_schema])) for tool in tools) < 56_000
+    assert sum(len(json.dumps([tool.name, tool.description, tool.input_schema])) for tool in tools) < 59_000
     for tool in tools:
         hints = tool.annotations
         assert tool.title
         assert None not in (hints.read_only_hint, hints.destructive_hint, hints.idempotent_hint)
-        assert hints.read_only_hint == tool.name.startswith(("get_", "list_", "search_", "mistudio_"))
+        assert hints.read_only_hint == tool.name.startswith(("get_", "list_", "search_", "inspect_", "mistudio_"))
         assert tool.input_schema["additionalProperties"] is False
         assert not list(undescribed([tool.input_schema, tool.output_schema])), tool.name
 

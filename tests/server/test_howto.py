@@ -57,6 +57,8 @@ def test_every_example_runs(agent, files, data):
         "saes": saes,
         "sae_ids": [ids["sae_id"]],
         "texts": ["w0a"],
+        "positives": planted.WORDS[:5],
+        "negatives": planted.WORDS[5:10],
         "edges": circuit["edges"],
         "members": circuit["members"],
     }

@@ -175,7 +175,8 @@ def test_the_demo_runs_on_the_users_own_model_corpus_and_saes(tmp_path, files):
     )
     assert demo.returncode == 0, demo.stderr
     for expected in (
-        "Discovery report",
+        "Discovery on one token",
+        "edges: 1 computed",
         "after FDR",
         "causally validated (edge)",
         "reproduces",

@@ -8,6 +8,10 @@ from tests.support import planted
 
 WORDS = [first + second for first in "bdfgklmnprst" for second in "aeiou"]
 VOCABULARY_SIZE = 400
+CHAT = (
+    "<bos>{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<sep>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 _COMMON = {**planted.MODERN, "pad_token_id": 1}
 _GROUPED = {**_COMMON, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -25,7 +25,7 @@ def test_discovery_finds_just_the_features_that_fire_together(mined):
     # The corpus is strewn with special and outlier tokens on which two unrelated features fire.
     assert set(found) == expected
     assert all(c["replicated_heldout"] and (c["rung"], c["rung_language"]) == (0, "associated") for c in found.values())
-    assert all((c["type"] == "persistence") == (key[1] == key[3]) for key, c in found.items())
+    assert all((c["type_guess"] == "persistence") == (key[1] == key[3]) for key, c in found.items())
     assert all(abs(c["stats"]["token_adjusted_pmi"]) < 1e-6 for c in found.values())
     assert [token.strip() for token in found[WIRED[0]]["up"]["top_tokens"]] == ["w0c", "w0b", "w0a"]
 
@@ -60,7 +60,7 @@ def test_attribution_supports_wired_edges_alone_and_orders_by_score(mined):
     assert [(found[key]["type"], found[key]["type_basis"]) for key in (WIRED[0], CARRIED, DECOYS[0])] == [
         ("computed", "gradient"),
         ("persistence", "gradient"),
-        ("computed", "weights"),
+        (None, "weights"),
     ]
     scores = [candidate["attribution"]["score"] for candidate in found.values()]
     assert scores == sorted(scores, reverse=True)

@@ -7,7 +7,7 @@ its document's topic, some a state that the layers share, and the rest are noise
 import numpy as np
 
 from mistudio_mcp.assets.models.lexicon import lexicon_of
-from mistudio_mcp.capture.feature_table import summarize_features
+from mistudio_mcp.capture.feature_table import FeatureSummarizer
 from mistudio_mcp.capture.plan import plan_windows, shards
 from mistudio_mcp.store.events import EventStore, Shard
 from mistudio_mcp.store.records import CaptureRecord, new_id
@@ -61,8 +61,9 @@ def synthetic_capture(workspace: Workspace, like: str, n_documents: int) -> str:
             events[layer.stored_as] = {name: column[token] for name, column in place.items()} | values
             layer.events += len(token)
         store.write_shard(index, Shard(place | {"status": np.zeros(len(at), np.int8)}, events, None, {}))
+    summarizer = FeatureSummarizer(store, record.n_shards, vocabulary)
     for layer in record.layers:
-        summarize_features(store, layer, record.n_shards, vocabulary)
+        summarizer.write(layer)
     record.n_tokens = record.n_counted_tokens = len(windows.token_ids)
     workspace.catalog.put(record)
     return record.id

@@ -87,10 +87,12 @@ def _edges(catalog: Catalog, binding: Binding, before: Structure, given: list[Ed
 def _notes(given: EdgeInput, earlier: EdgeNotes) -> Json:
     """An edge that get_circuit showed holds measurements, which must not come back as claims."""
     notes = earlier.model_dump(exclude_none=True)
+    if given.type and not given.rung_language:
+        notes.get("type_signals", {}).pop("type_basis", None)
     if given.rung_language:
         named = (given.type_signals or {}).get("mediating_heads")
         notes = ({"type_signals": {"mediating_heads": named}} if named else {}) | notes
         return notes | given.model_dump(include={"type", "position", "weight_prior"}, exclude_none=True)
     # Exports keep a claimed `rung`, so a hand-made one is also marked as a claim.
     notes |= {"claimed_rung": given.rung} if given.rung else {}
-    return notes | given.model_dump(exclude={*_ENDS, "port", "sign", "tally", "roles"}, exclude_none=True)
+    return notes | given.model_dump(exclude={*_ENDS, "port", "sign", "tally", "roles", "type_basis"}, exclude_none=True)

@@ -7,7 +7,7 @@ from mistudio_mcp.assets.nodes import saved_cluster
 from mistudio_mcp.capture.view import SHOWN_TOKENS
 from mistudio_mcp.circuits.drafting.binding import Binding
 from mistudio_mcp.circuits.formats.mistudio import DocumentMember, member_keys
-from mistudio_mcp.circuits.schemas import MemberInput
+from mistudio_mcp.circuits.schemas import READING_KEYS, MemberInput
 from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.clusters import complete_member
@@ -16,7 +16,7 @@ from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.graph.nodes import Dictionary, Node, parse_node
 from mistudio_mcp.graph.schemas import NodeRef
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.labels import labels_of
+from mistudio_mcp.store.labels import Labels
 from mistudio_mcp.store.records import ClusterRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -27,7 +27,7 @@ class MemberDrafter:
         self._before = {member.key: member for member in binding.structure.members}
         self._registered = cache(binding.registered)
         self._capture = cache(lambda sae: capture_of_sae(workspace, self._registered(sae), capture_id))
-        self._labels = cache(lambda sae: labels_of(workspace.catalog, sae.fingerprint))
+        self._labels = Labels(workspace.catalog)
 
     def draft(self, given: MemberInput, field: str) -> Member:
         member = Member(node=self._node(given, field))
@@ -84,14 +84,16 @@ class MemberDrafter:
         if type(index) is not int or index < 0 or not isinstance(given.get("meta") or {}, dict):
             return given  # The check of the member words the refusal.
         earlier = known.get(index, {})
-        feature = earlier | {key: value for key, value in given.items() if value is not None}
+        feature = earlier | {
+            key: value for key, value in given.items() if value is not None and key not in READING_KEYS
+        }
         meta = earlier.get("meta", {})
         feature["meta"] = meta | (given.get("meta") or {})
         if meta.get("top_tokens") and feature["meta"]["top_tokens"] == meta["top_tokens"][:SHOWN_TOKENS]:
             feature["meta"]["top_tokens"] = meta["top_tokens"]  # get_circuit shows only the first few.
         if not sae.fingerprint:
             return feature
-        if feature.get("label") in ("", self._labels(sae).get(index)):
+        if feature.get("label") in ("", self._labels.of(sae).get(index)):
             feature["label"] = None  # So that it follows the catalog's label.
         return complete_member(feature, self._registered(sae), self._capture(sae))
 

@@ -18,7 +18,7 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.clusters import store_cluster
 from mistudio_mcp.features.interchange import ClusterBundle, ClusterDefinition, SaeRef, parse
 from mistudio_mcp.schema import Json
-from mistudio_mcp.store.labels import labels_of
+from mistudio_mcp.store.labels import Labels
 from mistudio_mcp.store.records import BehaviorRecord, ClusterRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -95,10 +95,10 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
     for sae in found:
         sae_of_model(catalog, sae.id, catalog.get(ModelRecord, found[0].model_id))
     structure = from_definition(parse(CircuitDefinition, definition.model_dump()), [sae.dictionary for sae in found])
-    labels = {sae.dictionary: labels_of(catalog, sae.fingerprint) for sae in found}
+    labels = Labels(catalog)
     for number, member in enumerate(structure.members):
         for feature in member.features:
-            if feature.label == labels.get(member.node.sae, {}).get(feature.feature_idx):
+            if feature.label == labels.of(member.node.sae).get(feature.feature_idx):
                 feature.label = None  # So that it follows the catalog's label.
         if not member.features and (profile := catalog.get_if_present(ClusterRecord, member.cluster_profile_id)):
             structure.members[number] = from_profile(profile, member)

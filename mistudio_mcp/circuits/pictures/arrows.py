@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mistudio_mcp.circuits.link import Link
 from mistudio_mcp.circuits.pictures.layout import Point
 from mistudio_mcp.circuits.pictures.text import Facts, figure
+from mistudio_mcp.discovery.candidates import known_type
 from mistudio_mcp.graph.evidence import CLAIMED, NOT_VALIDATED, UNDECIDED, Rung
 from mistudio_mcp.graph.standing import Attempt
 
@@ -96,7 +97,13 @@ class Arrow:
         cited = f", {link.validation.source_id}" if link.rung == Rung.VALIDATED and link.validation else ""
         facts = [("Evidence", f"rung {link.rung:d}, {link.language}{cited}")]
         facts += [("Tally", f"{link.tally} on {link.validation.subject.title}")] if link.validation else []
-        facts.append(("Type", link.type + ", inhibitory" * (link.standing.sign == -1)))
+        facts.append(
+            (
+                "Type",
+                (known_type(link.type, link.type_basis) or "not measured")
+                + ", inhibitory" * (link.standing.sign == -1),
+            )
+        )
         facts += [("Into", link.edge.port)] if link.edge.port else []
         facts += [("Acts at", ", ".join(f"{role} {share:.0%}" for role, share in link.roles.items()))] * bool(
             link.roles

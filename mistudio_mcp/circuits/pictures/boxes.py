@@ -1,11 +1,13 @@
 """What is said of a member."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.cells import chop_cells
 
-from mistudio_mcp.circuits.pictures.text import quoted, visible
+from mistudio_mcp.circuits.pictures.text import quoted
 from mistudio_mcp.circuits.structure import Member
+from mistudio_mcp.drawing import visible
+from mistudio_mcp.schema import Json
 
 LINE_CELLS = 27
 
@@ -14,6 +16,8 @@ LINE_CELLS = 27
 class Box:
     member: Member
     tokens: list[str]
+    reading: Json = field(default_factory=dict)
+    """A feature's `label_test`, `follows` and `preceded_by`."""
 
     @property
     def promotes(self) -> str:
@@ -26,7 +30,13 @@ class Box:
 
     @property
     def name(self) -> str:
-        return visible(self.member.label or "") or quoted(self.tokens)
+        if label := visible(self.member.label or ""):
+            auc, test = self.reading.get("label_auc"), self.reading.get("label_test")
+            return label + (f" (AUC {auc:.2f})" if auc is not None else f" ({test})" if test else "")
+        if "follows" in self.reading:
+            before = quoted(self.reading["preceded_by"])
+            return f"context, after {before}" if before else "context, and no token"
+        return quoted(self.tokens)
 
     @property
     def lines(self) -> list[str]:

@@ -8,7 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mistudio_mcp.circuits.pictures import layout
 from mistudio_mcp.circuits.pictures.scene import Scene
-from mistudio_mcp.circuits.pictures.text import figure, quoted, visible
+from mistudio_mcp.circuits.pictures.text import figure, quoted
+from mistudio_mcp.drawing import visible
 
 PLOT_MARGIN, PLOT_WIDTH = 20, 320
 

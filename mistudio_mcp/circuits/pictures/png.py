@@ -2,13 +2,11 @@
 
 import io
 import textwrap
-import warnings
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font_names
 from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon, Rectangle
 from matplotlib.path import Path
 from PIL import Image
@@ -17,25 +15,16 @@ from rich.cells import chop_cells
 from mistudio_mcp.circuits.pictures.arrows import Style
 from mistudio_mcp.circuits.pictures.plates import Caption
 from mistudio_mcp.circuits.pictures.scene import Scene
-from mistudio_mcp.drawing import DRAWING, INK, MUTED
+from mistudio_mcp.drawing import INK, MUTED, drawing_any_text
 
 MARGIN, LEAST_WIDTH, LINE, CLAIM_LINE = 24, 600, 19, 15
 MOST_PIXELS = 4_500_000
 MOST_BYTES = 700_000  # In base64 this stays under the 1 MiB that clients accept.
 BAND = "#f3f3ef"
-OTHER_SCRIPTS = (
-    "DejaVu Sans",
-    "Noto Sans CJK SC",
-    "Noto Sans CJK JP",
-    "Hiragino Sans",
-    "Microsoft YaHei",
-    "Arial Unicode MS",
-)
 
 
 def draw_png(scene: Scene) -> bytes:
-    with DRAWING, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Glyph .* missing from font")
+    with drawing_any_text():
         image = _Drawing(scene).image()
     while True:
         encoded = io.BytesIO()
@@ -64,7 +53,6 @@ class _Drawing:
         self._axes: Axes = self._figure.add_axes((0, 0, 1, 1))
         self._axes.set(xlim=(-MARGIN, width + MARGIN), ylim=(bottom + MARGIN, -top - MARGIN))
         self._axes.set_axis_off()
-        self._fonts = ["DejaVu Sans Mono", *(name for name in OTHER_SCRIPTS if name in get_font_names())]
         self._draw_heading(-top)
         self._draw_graph()
         self._draw_legend(plate.height + 24)
@@ -80,9 +68,7 @@ class _Drawing:
         return f"Manifests: {', '.join(ids[:6])}{f' and {len(ids) - 6} more' if len(ids) > 6 else ''}" if ids else ""
 
     def _text(self, x: float, y: float, text: str, size: float, colour: str = INK, **options: Any) -> None:
-        self._axes.text(
-            x, y, text, size=size, color=colour, family=self._fonts, va="center", parse_math=False, **options
-        )
+        self._axes.text(x, y, text, size=size, color=colour, va="center", **options)
 
     def _line(self, path: Path, style: Style, width: float, opacity: float = 0.9) -> None:
         dashes: Any = (0, [length / width for length in style.dashes]) if style.dashes else "solid"

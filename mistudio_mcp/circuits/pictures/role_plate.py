@@ -16,8 +16,8 @@ from mistudio_mcp.circuits.pictures.arrows import Arrow
 from mistudio_mcp.circuits.pictures.boxes import Box
 from mistudio_mcp.circuits.pictures.layout import Slot, Spot, arrange, through
 from mistudio_mcp.circuits.pictures.plates import TIP, Caption, Frame, Plate, Stroke, fill_of
-from mistudio_mcp.circuits.pictures.text import quoted, visible
-from mistudio_mcp.drawing import INK, MUTED
+from mistudio_mcp.circuits.pictures.text import quoted
+from mistudio_mcp.drawing import INK, MUTED, visible
 from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.graph.nodes import Node
 

@@ -16,9 +16,10 @@ from mistudio_mcp.circuits.pictures.boxes import Box
 from mistudio_mcp.circuits.pictures.crossings import Crossing, strongest_crossings
 from mistudio_mcp.circuits.pictures.plates import Plate, by_layer
 from mistudio_mcp.circuits.pictures.role_plate import PromptLine, by_role
-from mistudio_mcp.circuits.pictures.text import Facts, figure, visible
+from mistudio_mcp.circuits.pictures.text import Facts, figure
 from mistudio_mcp.circuits.structure import Member
 from mistudio_mcp.circuits.views import top_tokens
+from mistudio_mcp.drawing import visible
 from mistudio_mcp.features.examples import Excerpt, top_examples
 from mistudio_mcp.graph.evidence import CLAIMED, PATH_DISCLOSURE, disclosure, faithfulness_outcome, language_warning
 from mistudio_mcp.graph.nodes import OUTPUT
@@ -38,7 +39,7 @@ class Scene:
     def __init__(self, circuit: Circuit) -> None:
         self.circuit = circuit
         self.name, self.claim = visible(circuit.about.name), visible(claim_of(circuit))
-        self.nodes = [Box(member, self._tokens(member)) for member in circuit.members]
+        self.nodes = [self._box(member) for member in circuit.members]
         self.largest_effect = max(map(self._size, circuit.links), default=0)
         self.arrows = [
             Arrow(link, link.connection.up, link.connection.down, self._width(link)) for link in circuit.links
@@ -62,9 +63,10 @@ class Scene:
         sample = PromptLine(tokens, role_by_token(item), answer, next(iter(distractor), None))
         return by_role(self.nodes, self.arrows, sample, roles_of(behavior))
 
-    def _tokens(self, member: Member) -> list[str]:
+    def _box(self, member: Member) -> Box:
         lists = [top_tokens(self.circuit, member, feature) for feature in member.features]
-        return interleaved(lists, SHOWN_TOKENS) or member.top_tokens or []
+        reading = self.circuit.reading_of(member.node, member.label) if member.node.kind == "feature" else {}
+        return Box(member, interleaved(lists, SHOWN_TOKENS) or member.top_tokens or [], reading)
 
     def _size(self, link: Link) -> float:
         """On a behaviour, an estimate is on the scale of an effect and stands in for it."""

@@ -1,13 +1,8 @@
 """Figures and users' text, as every picture writes them."""
 
-import unicodedata
+from mistudio_mcp.drawing import visible
 
 Facts = list[tuple[str, str]]
-
-
-def visible(text: str) -> str:
-    """On one line, with control characters spelled out."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Zl", "Zp") else c for c in text)
 
 
 def quoted(tokens: list[str]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mistudio_mcp.assets.nodes import sae_of_model
+from mistudio_mcp.assets.nodes import saes_of_model
 from mistudio_mcp.behaviors.drafting import require_counterfactuals
 from mistudio_mcp.discovery.tracing.schemas import TraceBehavior
 from mistudio_mcp.discovery.tracing.view import TraceView
@@ -39,8 +39,7 @@ def resolve(catalog: Catalog, arguments: TraceBehavior) -> Traced:
 
 
 def _saes(catalog: Catalog, model: ModelRecord, arguments: TraceBehavior) -> list[SaeRecord]:
-    ids = arguments.sae_ids or [sae.id for sae in catalog.find(SaeRecord, model_id=model.id, replaced_by=None)]
-    saes = sorted((sae_of_model(catalog, sae_id, model) for sae_id in dict.fromkeys(ids)), key=lambda sae: sae.layer)
+    saes = saes_of_model(catalog, model, arguments.sae_ids)
     if not saes:
         raise Refusal(f'Model {model.id} has no SAE. Call register_sae or train_sae, or use basis="neurons".')
     for one, other in pairwise(saes):

@@ -3,8 +3,9 @@ from anyio.to_thread import run_sync
 from mistudio_mcp import registry
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features import clusters, lookup, schemas, search
+from mistudio_mcp.features.inspection.schemas import Inspection, InspectPrompt
 from mistudio_mcp.server.tool import ADDS, CORE, READS, Call, Tool, hints, quick_tool
-from mistudio_mcp.server.waiting import wait_for
+from mistudio_mcp.server.waiting import job_tool, wait_for
 
 PASSAGE_SECONDS = 40
 
@@ -23,6 +24,16 @@ async def search_features(call: Call, arguments: schemas.SearchFeatures) -> sche
 
 
 TOOLS = [
+    job_tool(
+        "inspect_prompt",
+        "Inspect a prompt",
+        "See a prompt's tokens and the model's predictions, and on request the logit lens, attention, features, "
+        "nodes' values or a continuation, also under edits. It needs only a model. An observation, not a test.",
+        InspectPrompt,
+        Inspection,
+        CORE,
+        READS,
+    ),
     Tool(
         "search_features",
         "Find features",
@@ -37,7 +48,7 @@ TOOLS = [
     quick_tool(
         "get_feature",
         "Read a feature",
-        "One feature's frequency, top tokens, promoted tokens and strongest examples in context. Its "
+        "One feature's frequency, top tokens, promoted tokens, and strong and weak examples. Its "
         "impact_estimate is a heuristic that runs no model.",
         lookup.get_feature,
         READS,
@@ -49,6 +60,15 @@ TOOLS = [
         "Name a feature, replacing any earlier label. The label then shows wherever the feature does.",
         lookup.update_label,
         hints(destructive=True),
+        CORE,
+    ),
+    job_tool(
+        "test_feature_label",
+        "Test a label",
+        "Score a label on texts that you write: its AUC, and the texts that disagree. The score then shows beside "
+        "the label. A feature without one gets it.",
+        schemas.CheckLabel,
+        schemas.LabelScore,
         CORE,
     ),
     quick_tool(
