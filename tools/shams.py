@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mistudio_mcp.discovery.pairs import Pair, RunView
+from mistudio_mcp.discovery.schemas import PairFilter
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import SaeAdapter
@@ -98,4 +99,6 @@ def pool_in(home: Path, n_shams: int) -> Pool:
     records = map(run.capture.registered, run.capture.saes)
     saes = {sae.dictionary: SaeAdapter.load(workspace.folder(sae), sae.centered, cpu) for sae in records}
     runner = Runner(LanguageModel(Path(model.weights_folder), model.dtype, cpu), saes)
-    return Pool(run, runner, run.select("attr")[:FAMILY], list(islice(cycle(run.first(n_shams)), n_shams)))
+    return Pool(
+        run, runner, run.select("attr", PairFilter())[:FAMILY], list(islice(cycle(run.first(n_shams)), n_shams))
+    )

@@ -57,7 +57,7 @@ def _belongs_to(workspace: Workspace, record: Record, model: ModelRecord) -> boo
 def _describe(workspace: Workspace, record: Record) -> Json:
     asset = {"kind": record.kind, **record.model_dump(mode="json", exclude=_INTERNAL)}
     if isinstance(record, SaeRecord):
-        asset["outdated"] = why_outdated(workspace, record)
+        asset |= {"site": record.site.kind, "outdated": why_outdated(workspace, record)}
     if isinstance(record, ClusterRecord):
         definition = asset.pop("definition")
         members = [

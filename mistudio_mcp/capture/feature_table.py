@@ -80,8 +80,8 @@ class FeatureSummarizer:
         for feature, sample in enumerate(samples):
             row = slice(by_token.indptr[feature], by_token.indptr[feature + 1])
             tokens, sums, squares = by_token.indices[row], by_token.data[row].real, by_token.data[row].imag
-            top.append(self._spelled(tokens[habits.top_tokens(sums, self._phrases[tokens])]))
             follows.append(habits.follows(sums, squares, self._phrases[tokens], n_fired[feature]))
+            top.append(self._spelled(tokens[habits.top_tokens(sums, self._phrases[tokens], follows[-1])]))
             is_contextual = follows[-1] not in (None, "token")
             before.append(
                 self._spelled(habits.preceding(self._store.windows, sample, self._rates)) if is_contextual else None

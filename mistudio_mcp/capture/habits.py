@@ -30,10 +30,12 @@ def phrase_weights(token_ids: Array, counted: Array, n_words: int) -> Array:
     return np.concatenate([counted[at] / counts[earlier[at], token_ids[at]].clip(min=1) for at in chunks])
 
 
-def top_tokens(sums: Array, phrases: Array) -> Array:
+def top_tokens(sums: Array, phrases: Array, habit: str | None) -> Array:
     """Of the tokens on which a feature fires, those that explain most of its squared activation. `sums` has its
-    weighted activation on each, and `phrases` each one's whole weight."""
-    return np.argsort(-(sums**2) / (phrases + PRIOR_PHRASES), kind="stable")[:TOP_TOKENS]
+    weighted activation on each, and `phrases` each one's whole weight. Where it follows context, a token that the
+    corpus has in few phrases only shows where those phrases stand."""
+    is_incidental = (phrases < LEAST_PHRASES) & (habit == "context")
+    return np.lexsort((-(sums**2) / (phrases + PRIOR_PHRASES), is_incidental))[:TOP_TOKENS]
 
 
 def follows(sums: Array, squares: Array, phrases: Array, n_fired: float) -> str | None:

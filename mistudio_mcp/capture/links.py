@@ -1,6 +1,6 @@
 """The attention sidecar as links from a key token to a later query token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.claims import Head
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array, call
 
 LINK_WEIGHT = 0.2
@@ -35,8 +36,8 @@ class Links:
     def __getitem__(self, chosen: Array) -> "Links":
         return Links(self.key[chosen], self.query[chosen], self.head[chosen], self.distance[chosen])
 
-    def between(self, up_layer: int, down_layer: int) -> "Links":
-        return self[(self.head >= (up_layer + 1) * HEAD_BASE) & (self.head < (down_layer + 1) * HEAD_BASE)]
+    def within(self, layers: range) -> "Links":
+        return self[(self.head >= layers.start * HEAD_BASE) & (self.head < layers.stop * HEAD_BASE)]
 
     def through(self, heads: Sequence[Head]) -> "Links":
         return self[np.isin(self.head, [layer * HEAD_BASE + number for layer, number in heads])]
@@ -60,12 +61,12 @@ def load_links(capture: CaptureView, keep: Array) -> Links:
     return links[np.lexsort((links.query, links.key))]
 
 
-def has_links(capture: CaptureView, up_layer: int, down_layer: int) -> bool:
-    return any(up_layer < layer <= down_layer for layer in (capture.record.attention or {}).get("layers", []))
-
-
-def require_links(capture: CaptureView, up_layer: int, down_layer: int) -> None:
-    if not has_links(capture, up_layer, down_layer):
+def require_links(capture: CaptureView, ends: Iterable[tuple[Site, Site]]) -> None:
+    """Between some of these pairs of sites."""
+    blocks = sorted({layer for pair in ends for layer in capture.attention_between(*pair)})
+    if not blocks:
+        raise Refusal("No attention lies between those SAEs, so no edge between tokens can. Choose a later target.")
+    if set(blocks).isdisjoint((capture.record.attention or {}).get("layers", [])):
         kept = (
             "dataset_id",
             "epsilon",
@@ -75,11 +76,11 @@ def require_links(capture: CaptureView, up_layer: int, down_layer: int) -> None:
             "min_variance_explained",
             "seed",
         )
-        arguments = {name: capture.record.arguments[name] for name in kept}
+        arguments = {name: value for name, value in capture.record.arguments.items() if name in kept}
         layers = [{"sae_id": layer.sae_id} for layer in capture.record.layers]
         remedy = call("start_circuit_capture", **arguments, layers=layers, attention_capture={}, confirm=True)
         raise Refusal(
-            f"Capture {capture.record.id} has no attention of blocks {up_layer + 1} to {down_layer}, which edges "
+            f"Capture {capture.record.id} has no attention of blocks {blocks[0]} to {blocks[-1]}, which edges "
             f"between tokens need. Call {remedy}."
         )
 

@@ -33,7 +33,7 @@ def readable_capture(workspace: Workspace, capture_id: str) -> CaptureView:
 
 
 def layer_summaries(capture: CaptureRecord) -> list[LayerSummary]:
-    return [LayerSummary.model_validate(layer.model_dump()) for layer in capture.layers]
+    return [LayerSummary(**layer.model_dump(), site=layer.site.kind) for layer in capture.layers]
 
 
 def list_captures(workspace: Workspace, arguments: Paging) -> Captures:

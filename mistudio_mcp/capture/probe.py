@@ -17,7 +17,7 @@ from mistudio_mcp.capture.request import CaptureRequest
 from mistudio_mcp.capture.schemas import Estimate
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sae import SaeAdapter, outlier_norm
+from mistudio_mcp.engine.sae import SaeAdapter, gauge_norms, outlier_norm
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array, Progress
@@ -44,11 +44,11 @@ def run_probe(request: CaptureRequest, runner: Runner, windows: Windows, progres
     chosen = sorted(order[: max(enough, MIN_PROBE_WINDOWS)].tolist())
     saes = {record.dictionary: record for record in request.saes}
     residuals = _ordinary_residuals(runner, [windows.tokens(window) for window in chosen], [sae.site for sae in saes])
-    norms = {site: rows.norm(dim=-1) for site, rows in residuals.items()}
+    norms = {sae.site: gauge_norms(sae.site, residuals) for sae in saes}
     counted = torch.stack([own <= outlier_norm(own) for own in norms.values()]).all(0)
     layers = [
         CapturedSae(
-            layer=record.layer,
+            **vars(sae.site),
             sae_id=sae.id,
             sae_fingerprint=sae.fingerprint,
             stored_as=stored_name(sae, list(saes)),
@@ -72,7 +72,7 @@ def run_probe(request: CaptureRequest, runner: Runner, windows: Windows, progres
     layers = [with_quality(layer, shard.sums[layer.stored_as]) for layer in layers]
     for layer, sae in zip(layers, request.saes, strict=True):
         layer.events = round(layer.events * growth)
-        explained, wanted = layer.variance_explained, request.arguments.min_variance_explained
+        explained, wanted = layer.variance_explained, request.arguments.least_explained(sae.site)
         if wanted and explained is not None and explained < wanted:
             mismatch = _likely_mismatch(
                 request, sae, runner.saes[sae.dictionary], residuals[sae.dictionary.site][counted]
@@ -94,7 +94,8 @@ def run_probe(request: CaptureRequest, runner: Runner, windows: Windows, progres
 
 
 def _ordinary_residuals(runner: Runner, sequences: list[Array], sites: list[Site]) -> dict[Site, Tensor]:
-    batches = list(runner.scan(Prompts(sequences, sites[-1].layer), sites, runner.ordinary_rows))
+    sites = list(dict.fromkeys([*sites, *(gauge for site in sites for gauge in site.gauges)]))
+    batches = list(runner.scan(Prompts(sequences, max(site.layer for site in sites)), sites, runner.ordinary_rows))
     residuals = {site: torch.cat([batch[site] for batch in batches]) for site in sites}
     if not len(residuals[sites[0]]):
         raise Refusal("The dataset has only special or unknown tokens for this model. Register other text.")
@@ -111,10 +112,10 @@ def _median_activation(record: SaeRecord, sae: SaeAdapter, residuals: Tensor) ->
 
 
 def _likely_mismatch(request: CaptureRequest, record: SaeRecord, sae: SaeAdapter, residuals: Tensor) -> str:
-    def squared_error(adapter: SaeAdapter) -> float:
-        return float(adapter.encode(residuals[:1024]).error.square().sum())
+    def squared_error(centered: bool) -> float:
+        return float(SaeAdapter(sae.sae, centered, sae.mlp_input).error(residuals[:1024]).square().sum())
 
-    if squared_error(SaeAdapter(sae.sae, not sae.centered)) < 0.7 * squared_error(sae):
+    if squared_error(not sae.centered) < 0.7 * squared_error(sae.centered):
         return f"Its centring looks wrong: call register_sae with centered={str(not sae.centered).lower()}."
     if record.trained_on and not same_model_name(record.trained_on, request.model.source):
         return f"It says that it was trained on {record.trained_on}, and the model is {request.model.source}."

@@ -1,6 +1,6 @@
 """Running windows through the model and the SAEs, and turning the result into a shard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from mistudio_mcp.capture.quality import add_sums
 from mistudio_mcp.engine.prompts import Batch, Prompts
 from mistudio_mcp.engine.runner import Runner, Values
+from mistudio_mcp.engine.sae import gauge_norms
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Json, Progress
@@ -22,7 +23,7 @@ class Recorder:
     def __init__(self, runner: Runner, layers: Sequence[CapturedSae], attention: Json | None, windows: Windows) -> None:
         self._runner, self._layers, self._attention, self._windows = runner, layers, attention, windows
         patterns = [Site(layer, "pattern") for layer in (attention["layers"] if attention else [])]
-        self._sites = [*(captured.dictionary.site for captured in layers), *patterns]
+        self._sites = [*(site for captured in layers for site in (captured.site, *captured.site.gauges)), *patterns]
 
     def record(self, chosen: Sequence[int], progress: Progress) -> Shard:
         def record_batch(batch: Batch, values: Values) -> Shard:
@@ -51,13 +52,12 @@ class Recorder:
         row, position = batch.unpadded().nonzero(as_tuple=True)
         window_of_row = row.new_tensor(windows)
         window, token_id = window_of_row[row], batch.tokens[row, position]
-        residuals = {at.stored_as: values[at.dictionary.site][row, position] for at in self._layers}
-        status = self._status(token_id, residuals)
+        status = self._status(token_id, [gauge_norms(at.site, values)[row, position] for at in self._layers])
         counted = status == COUNTED
         tokens = {"window": window, "position": position, "token_id": token_id, "status": status}
         events, sums = {}, {}
         for captured in self._layers:
-            sae, residual = self._runner.saes[captured.dictionary], residuals[captured.stored_as]
+            sae, residual = self._runner.saes[captured.dictionary], values[captured.site][row, position]
             encoding = sae.encode(residual)
             error_norm = tokens[f"error_norm_{captured.stored_as}"] = encoding.error.norm(dim=-1)
             active = counted[encoding.token]
@@ -75,7 +75,7 @@ class Recorder:
                 ]
             )
             # In float64, since the variance is a small difference of these when the mean is large. MPS lacks it.
-            seen = (sae.view(residual) * counted[:, None]).to("cpu" if residual.is_mps else residual.device).double()
+            seen = (sae.target(residual) * counted[:, None]).to("cpu" if residual.is_mps else residual.device).double()
             n_tokens, n_active, squared_error, scale, squared_norm, *total = torch.cat(
                 [totals.to(seen.device), seen.flatten().dot(seen.flatten())[None], seen.sum(0)]
             ).tolist()
@@ -92,10 +92,9 @@ class Recorder:
         attention = _attended(values, window_of_row, counted_grid, self._attention) if self._attention else None
         return Shard(_on_host(**tokens), events, attention, sums)
 
-    def _status(self, token_id: Tensor, residuals: Mapping[str, Tensor]) -> Tensor:
+    def _status(self, token_id: Tensor, by_layer: Sequence[Tensor]) -> Tensor:
         status = torch.full_like(token_id, COUNTED)
-        for captured in self._layers:
-            norms = residuals[captured.stored_as].norm(dim=-1)
+        for captured, norms in zip(self._layers, by_layer, strict=True):
             if not norms.isfinite().all():
                 raise Refusal(f'The model overflowed at layer {captured.layer}. Register it with dtype="float32".')
             status[norms > captured.outlier_norm] = OUTLIER

@@ -8,6 +8,7 @@ from mistudio_mcp.assets.nodes import sae_of_model
 from mistudio_mcp.capture.schemas import AttentionCapture, StartCapture
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.nodes import Dictionary, in_order
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.jobs.tasks import Task
 from mistudio_mcp.schema import Json, digest
@@ -63,8 +64,8 @@ def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:
         sae_of_model(catalog, sae.id, model)
         if choice.layer not in (None, sae.layer):
             raise Refusal(
-                f"SAE {sae.id} reads {sae.hook_name}, which is layer {sae.layer} (the output of block "
-                f"{sae.layer}), not layer {choice.layer}. Leave `layer` out."
+                f"SAE {sae.id} reads {sae.hook_name}, which is layer {sae.layer} (block {sae.layer} or its "
+                f"output), not layer {choice.layer}. Leave `layer` out."
             )
         if other := chosen.get(sae.dictionary):
             raise Refusal(
@@ -79,13 +80,14 @@ def resolve(workspace: Workspace, arguments: StartCapture) -> CaptureRequest:
         if reason := why_outdated(workspace, sae):
             raise Refusal(f"Cannot capture: {reason}. Use the sae_id that register_sae now returns.")
         chosen[sae.dictionary] = sae
-    layers = sorted({sae.layer for sae in saes})
-    attention = _attention(arguments.attention_capture, model, layers) if arguments.attention_capture else None
+    sites = [sae.site for sae in in_order(chosen)]
+    attention = _attention(arguments.attention_capture, model, sites) if arguments.attention_capture else None
     return CaptureRequest(arguments, model, dataset, [chosen[sae] for sae in in_order(chosen)], attention)
 
 
-def _attention(choice: AttentionCapture, model: ModelRecord, captured: list[int]) -> Json:
-    layers = sorted(set(choice.layers or range(captured[0] + 1, captured[-1] + 1) or captured))
+def _attention(choice: AttentionCapture, model: ModelRecord, sites: list[Site]) -> Json:
+    between = [at for site in sites for at in sites[0].attention_until(site, model.has_parallel_blocks)]
+    layers = sorted(set(choice.layers or between or [site.layer for site in sites]))
     lacking = [layer for layer in layers if layer in model.layers_without_pattern]
     if lacking and (choice.layers or lacking == layers):
         raise Refusal(f"Blocks {lacking} have no attention pattern. Name others in attention_capture, or leave it out.")

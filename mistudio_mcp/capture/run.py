@@ -7,6 +7,7 @@
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 
 import numpy as np
 
@@ -154,10 +155,10 @@ def _result(request: CaptureRequest, record: CaptureRecord, estimate: Estimate |
     done = estimate is None
     if not done:
         advice = "Repeat the call with confirm=true to capture."
-    elif record.layers[0].layer < record.layers[-1].layer:
+    elif any(a.site.feeds(b.site, request.model.has_parallel_blocks) for a, b in combinations(record.layers, 2)):
         advice = call("run_circuit_discovery", capture_run_id=record.id)
     else:
-        advice = "Discovery needs a capture with two or more layers."
+        advice = "Discovery needs a capture with two or more layers, of which one feeds another."
     return CaptureResult(
         capture_run_id=record.id if done else None,
         estimate=estimate,

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Result, Seed, Unlisted
 
 
@@ -25,8 +26,8 @@ class AttentionCapture(Arguments):
 class StartCapture(Arguments):
     dataset_id: Id
     """From register_dataset."""
-    layers: list[LayerChoice] = Field(min_length=1, max_length=32)
-    """SAEs of one model. Discovery needs two layers or more."""
+    layers: list[LayerChoice] = Field(min_length=1, max_length=128)
+    """SAEs or transcoders of one model. Discovery needs two or more."""
     model_id: Id | None = None
     """Default: the SAEs' model."""
     epsilon: float = Field(default=0.1, ge=0, le=10)
@@ -37,14 +38,18 @@ class StartCapture(Arguments):
     """Tokens per window, BOS included. Lowered to the context that the SAEs were trained on."""
     windows_per_document: int = Field(default=1, ge=1, le=10_000)
     """Consecutive windows taken from each document. The rest of it is cut."""
-    min_variance_explained: float = Field(default=0.5, ge=0, le=1)
-    """An SAE that explains less on the probe is refused. 0 turns the check off."""
+    min_variance_explained: float | None = Field(default=None, ge=0, le=1)
+    """An SAE that explains less is refused. Default: 0.5 of the stream, 0.2 of an MLP or attention."""
     attention_capture: AttentionCapture | None = None
     """Also store where heads look, for edges between tokens. {} takes the defaults."""
     seed: Seed = 0
     """For the sample, the probe and the 80/20 split."""
     confirm: bool = False
     """false: only estimate the cost. true: capture."""
+
+    def least_explained(self, site: Site) -> float:
+        default = 0.5 if site.is_stream else 0.2
+        return default if self.min_variance_explained is None else self.min_variance_explained
 
 
 class Estimate(Model):
@@ -58,7 +63,9 @@ class Estimate(Model):
 
 class LayerSummary(Model):
     layer: int
-    """The block whose output was read."""
+    """The SAE's block."""
+    site: str
+    """What it reads there."""
     sae_id: str
     """The SAE on it."""
     threshold: Number
@@ -68,7 +75,7 @@ class LayerSummary(Model):
     l0: Number | None
     """Mean non-zero features per token."""
     variance_explained: Number | None
-    """Of the residual stream by the SAE; null if the stream does not vary or the capture is unfinished."""
+    """Of what the SAE reconstructs; null if that does not vary or the capture is unfinished."""
 
 
 class CaptureResult(Result):

@@ -1,7 +1,8 @@
 """What a finished capture knows about its features and clusters. None of it needs torch."""
 
 from collections.abc import Callable, Collection, Iterable
-from functools import cache
+from functools import cache, cached_property
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.nodes import Dictionary, Node, features_by_dictionary, in_order, only_dictionary
 from mistudio_mcp.graph.schemas import NodeRef, NodeView, reference
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array, Json
 from mistudio_mcp.store.events import EventStore
 from mistudio_mcp.store.labels import Labels
@@ -67,9 +69,18 @@ class CaptureView:
         suitable = [record for record in records if record.covers(model, saes)]
         return cls(workspace, max(suitable, key=merit)) if suitable else None
 
-    @property
+    @cached_property
     def model(self) -> ModelRecord:
         return self.workspace.catalog.get(ModelRecord, self.record.model_id)
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The numbers of each two SAEs of which the first writes before the second reads."""
+        numbered = combinations(enumerate(sae.site for sae in self.saes), 2)
+        return [(i, j) for (i, up), (j, down) in numbered if up.feeds(down, self.model.has_parallel_blocks)]
+
+    def attention_between(self, up: Site, down: Site) -> range:
+        return up.attention_until(down, self.model.has_parallel_blocks)
 
     def registered(self, sae: Dictionary) -> SaeRecord:
         return self.workspace.catalog.get(SaeRecord, self.captured[sae].sae_id)

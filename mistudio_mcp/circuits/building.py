@@ -11,7 +11,7 @@ from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.tracing.view import TraceView
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.clusters import STARTING_STRENGTH
-from mistudio_mcp.features.interchange import MAX_FEATURES, MAX_STRENGTH
+from mistudio_mcp.features.interchange import MAX_FEATURES
 from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.graph.evidence import Rung
 from mistudio_mcp.graph.nodes import Node, features_by_dictionary
@@ -80,7 +80,7 @@ def _traced_member(trace: TraceView, node: Node) -> Json:
         return member | {"strength": strength, "top_tokens": seen.top_tokens}
     if is_captured:
         return member
-    feature = {"feature_idx": node.index, "strength": min(MAX_STRENGTH, strength), "max_activation": seen.peak}
+    feature = {"feature_idx": node.index, "strength": strength, "max_activation": seen.peak}
     return member | {"feature": feature | {"meta": {"top_tokens": seen.top_tokens}}}
 
 

@@ -40,7 +40,7 @@ def _of_edges(links: Sequence[Link]) -> str:
         carried, inhibiting = sum(n.type == "persistence" for n in validated), sum(n.sign < 0 for n in validated)
         on_behavior, s = any(link.tally.passes[0].subject.behavior_id for link in validated), "s" * (inhibiting == 1)
         kinds = [f"{carried} only {'carries' if carried == 1 else 'carry'} a feature forward"]
-        kinds *= any(link.edge.up.dictionary and link.edge.down.dictionary for link in validated)
+        kinds *= any(link.edge.can_be_carried for link in validated)
         kinds += [f"{inhibiting} work{s} against it" if on_behavior else f"{inhibiting} inhibit{s}"] * bool(inhibiting)
         sentence += f" on {_listed(subjects)}" + f", of which {' and '.join(kinds)}" * bool(kinds)
     others = Counter(_state(link) for link in links if link.rung < Rung.VALIDATED)

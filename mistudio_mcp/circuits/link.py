@@ -67,7 +67,8 @@ class Link:
 
     @property
     def type(self) -> EdgeType:
-        return edge_type(self.stated.type, self.standing)
+        cannot_be = self.stated.type == "persistence" and self.edge.joins_units and not self.edge.can_be_carried
+        return "computed" if cannot_be else edge_type(self.stated.type, self.standing)
 
     @property
     def type_basis(self) -> TypeBasis:

@@ -122,7 +122,7 @@ class EdgeNotes(DocumentPart):
             pairs = _HEADS.validate_python((self.type_signals or {}).get("mediating_heads", []))
         except ValidationError:
             return []
-        return [head for head in pairs if up.layer < head[0] <= down.layer]
+        return [head for head in pairs if head[0] in up.site.attention_until(down.site)]
 
 
 class Description(DocumentPart):

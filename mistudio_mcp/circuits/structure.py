@@ -60,7 +60,8 @@ class Member(Model):
     @property
     def title(self) -> str:
         node = self.node
-        return f"{node.layer}:{node.cluster_id or node.index}" if node.is_unit else node.name
+        site = "" if node.site.point == "resid_post" else f"{node.site.kind} "
+        return f"{site}{node.layer}:{node.cluster_id or node.index}" if node.is_unit else node.name
 
     @property
     def label(self) -> str | None:

@@ -113,7 +113,7 @@ async def _steer(session: Session, model: str, corpus: str | None, saes: Sequenc
 
 
 async def _loop(session: Session, model: str, corpus: str | None, saes: Sequence[str]) -> None:
-    request = await register_assets(session, model, corpus, saes) | {"attention_capture": {}}
+    request: Json = await register_assets(session, model, corpus, saes) | {"attention_capture": {}}
     estimate = await session.job("Estimate the capture", "start_circuit_capture", **request)
     capture = await session.job("Capture", "start_circuit_capture", **request, confirm=True)
     mined = {"capture_run_id": capture["capture_run_id"]}

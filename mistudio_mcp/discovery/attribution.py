@@ -26,7 +26,7 @@ from mistudio_mcp.discovery.guidance import validation_step
 from mistudio_mcp.discovery.pairs import RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
 from mistudio_mcp.discovery.schemas import AttributionResult, PairFilter, RunAttribution
-from mistudio_mcp.engine.prompts import Batch, Prompts
+from mistudio_mcp.engine.prompts import Batch, Prompts, Start, known_from
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.controls import rank_test
 from mistudio_mcp.experiments.corpus import Cofiring, Sampler, own_stream
@@ -105,7 +105,7 @@ def measure(runner: Runner, windows: Windows, scorings: Sequence[Scoring], progr
         ordered = sorted(lengths, key=lengths.__getitem__)
         for chunk in np.array_split(ordered, min(len(ordered), 1 + sum(lengths.values()) // CACHED_TOKENS)):
             rows = [windows.tokens(window)[: lengths[window]] for window in chunk]
-            clean = dict(zip(chunk, runner.outputs(rows, source.site.layer), strict=True))
+            clean = dict(zip(chunk, runner.starts(rows, source.site), strict=True))
             used = [use for window in chunk for use in by_window[window]]
             for target in dict.fromkeys(scoring.edge.down.sae for scoring, _ in used):
                 own = [use for use in used if use[0].edge.down.sae == target]
@@ -119,10 +119,10 @@ def _differentiate(
     target: Dictionary,
     uses: list[Use],
     windows: Windows,
-    clean: Mapping[int, Tensor],
+    clean: Mapping[int, Start],
 ) -> None:
-    rows, residuals = zip(*((windows.tokens(p.window), clean[p.window]) for _, p in uses), strict=True)
-    prompts = Prompts(rows, target.site.layer, [p.read_positions for _, p in uses], (source.site.layer, residuals))
+    rows, starts = zip(*((windows.tokens(p.window), clean[p.window]) for _, p in uses), strict=True)
+    prompts = Prompts(rows, target.site, [p.read_positions for _, p in uses], known_from(starts))
 
     def downstream(batch: Batch, read: Tensor) -> Tensor:
         parts = runner.saes[target].activations(read).split([len(prompts.read[n]) for n in batch.indices])
@@ -131,16 +131,22 @@ def _differentiate(
 
     sae = runner.saes[source]
     for batch, gradients in runner.gradients(prompts, [source.site, target.site], downstream):
-        fired, sums = [residuals[n][uses[n][1].positions] for n in batch.indices], []
+        fired, sums = [starts[n].activation[uses[n][1].positions] for n in batch.indices], []
         encodings = sae.activations(torch.cat(fired)).split(list(map(len, fired)))
         for row, (scoring, prompt) in enumerate(uses[n] for n in batch.indices):
             written = sae.contribution(fired[row], scoring.edge.up.indices, encoded=encodings[row])
             at_source, at_target = (gradients[end.site][row, prompt.positions] for end in (source, target))
             controls = sae.directions(scoring.controls) @ (written.norm(dim=-1) @ at_source)
-            skipped = (written * at_target).sum() * (scoring.edge.positions == "same")
+            skipped = written.new_zeros(())
+            if _has_direct_share(scoring.edge):
+                skipped = (runner.model.in_stream(source.site, written, fired[row]) * at_target).sum()
             sums.append(torch.cat([(written * at_source).sum()[None], controls, skipped[None]]))
         for n, values in zip(batch.indices, torch.cat(sums).cpu().split(list(map(len, sums))), strict=True):
             uses[n][0].sums[uses[n][1].window] = values.numpy()
+
+
+def _has_direct_share(edge: Edge) -> bool:
+    return edge.positions == "same" and edge.can_be_carried
 
 
 def _judge(scoring: Scoring, sampler: Sampler, task_id: str) -> Attempt:
@@ -161,7 +167,7 @@ def _judge(scoring: Scoring, sampler: Sampler, task_id: str) -> Attempt:
     details = {
         "score": score,
         "sum": float(sums[:, 0].sum()),
-        "direct_share": float(scores[-1]) / score if reason is None and scoring.edge.positions == "same" else None,
+        "direct_share": float(scores[-1]) / score if reason is None and _has_direct_share(scoring.edge) else None,
         "n_tokens": n_tokens,
         "sign_consistency": sign_consistency,
         "control_threshold": threshold,

@@ -57,7 +57,9 @@ class Pair:
 
     @property
     def type_basis(self) -> TypeBasis:
-        return type_basis(self.standing, "mode" if self.edge.heads else "weights")
+        return type_basis(
+            self.standing, "mode" if self.edge.heads else "weights" if self.edge.can_be_carried else "sites"
+        )
 
     @property
     def attribution(self) -> Json | None:

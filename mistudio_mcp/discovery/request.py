@@ -16,11 +16,13 @@ from mistudio_mcp.store.workspace import Workspace
 
 def admit_discovery(workspace: Workspace, arguments: RunDiscovery) -> Admission:
     capture = CaptureView(workspace, usable_capture(workspace, arguments.capture_run_id, arguments.force))
-    lowest, highest = capture.saes[0].site, capture.saes[-1].site
-    if not lowest.feeds(highest):
-        raise Refusal("Edges join two layers, and this capture has one. Call start_circuit_capture with more.")
+    if not capture.pairs:
+        raise Refusal(
+            "An edge needs one SAE to write before another reads, and this capture has no two layers of that kind. "
+            "Call start_circuit_capture with more."
+        )
     if arguments.positions == "attention":
-        require_links(capture, lowest.layer, highest.layer)
+        require_links(capture, [(capture.saes[up].site, capture.saes[down].site) for up, down in capture.pairs])
     clusters = [cluster for ids in Scope.of(capture, arguments).numbering.clusters.values() for cluster in ids]
 
     def evidence(result: Json) -> object:

@@ -10,7 +10,7 @@ from mistudio_mcp.graph.claims import EdgeType, Port, Positions, Sign
 from mistudio_mcp.graph.schemas import NodeRef, NodeView, TallyView
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Number, Page, Paging, Result, Seed, is_none
 
-TypeBasis = Literal["mode", "stated", "weights", "gradient", "intervention"]
+TypeBasis = Literal["mode", "sites", "stated", "weights", "gradient", "intervention"]
 Ordering = Literal["coact", "attr"]
 
 
@@ -228,7 +228,7 @@ class Candidate(Model):
     type: EdgeType | None
     """persistence: the skip connection explains half or more. Null until attribution or validation has measured it."""
     type_basis: TypeBasis
-    """What the type rests on. `weights` gives only a guess."""
+    """What the type rests on. `weights` gives only a guess. `sites`: nothing is carried into that target."""
     type_guess: EdgeType | None = Field(default=None, exclude_if=is_none)
     """While the type is null. `edge_type` goes by it. It is right about half the time."""
     mediating_heads: list[tuple[int, int]] | None = Field(default=None, exclude_if=is_none)

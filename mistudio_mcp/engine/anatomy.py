@@ -3,19 +3,24 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from mistudio_mcp.engine.heads import PORT_POINTS, Heads, matrix_of, selected
 from mistudio_mcp.engine.splicing import replace_forward
-from mistudio_mcp.graph.sites import Point
+from mistudio_mcp.graph.sites import MlpInput, Point, Site
 
 Hook = Callable[[Tensor], Tensor | None]
 """Sees an activation, [rows, tokens, width], and may return a replacement. It must not edit in place."""
 Calls = Mapping[object, tuple[list[Any], Any]]
 """The inputs and the output of each module that a pass has called."""
+
+
+SUM_TOLERANCE = 0.02
+"""Half precision takes most of it."""
 
 
 def norm_gain(norm: Any, like: Tensor) -> Tensor:
@@ -71,8 +76,14 @@ class Outlet:
 class Anatomy:
     """Of one transformer-lens block. `learn` must see a pass before any part is used."""
 
-    def __init__(self, block: Any, n_heads: int) -> None:
-        self._block = block
+    def __init__(
+        self, block: Any, n_heads: int, normalized: Callable[[Tensor], Tensor], embeddings: Sequence[Any]
+    ) -> None:
+        """`normalized` is the model's norm without its gain. The first block has the `embeddings` of tokens and of any
+        positions."""
+        self._block, self._normalized, self._embeddings = block, normalized, embeddings
+        self._stream_of_mlp: list[Tensor] = []
+        """In a pass that edits the MLP's input."""
         self._attention: Any = getattr(block, "attn", None)
         linear_attention = getattr(block, "linear_attn", None)
         self._projection: Any = getattr(self._attention, "o", None) or getattr(linear_attention, "out_proj", None)
@@ -90,7 +101,9 @@ class Anatomy:
     def modules(self) -> list[Any]:
         """Those whose calls `learn` needs."""
         inner = [self._projection, self._mlp_projection, getattr(self._mlp, "hook_out", None)]
-        return list(filter(None, [self._block, *inner, *self._readers.values(), *self._norms.values()]))
+        return list(
+            filter(None, [self._block, *self._embeddings, *inner, *self._readers.values(), *self._norms.values()])
+        )
 
     def learn(self, calls: Calls, tokens: Tensor) -> None:
         def is_tokenwise(module: object) -> bool:
@@ -106,9 +119,10 @@ class Anatomy:
         norms = {name: norm for name, norm in self._norms.items() if norm in calls}
         self.has_post_norm = "ln1_post" in norms or "ln2_post" in norms
         self.outlets: dict[Point, Outlet] = {}
+        attention_gain: float = getattr(self._block, "residual_contribution_scale", 1.0)
+        self.adds_attention_as_is = "ln1_post" not in norms and attention_gain == 1
         if self._projection in calls:
-            gain = getattr(self._block, "residual_contribution_scale", 1.0)
-            self.outlets["z"] = outlet(self._projection, norms.get("ln1_post"), gain)
+            self.outlets["z"] = outlet(self._projection, norms.get("ln1_post"), attention_gain)
         if is_tokenwise(self._mlp_projection):
             self.outlets["post"] = outlet(self._mlp_projection, norms.get("ln2_post"), self._mlp_gain)
         if "ln2_post" in norms or is_tokenwise(self._mlp):
@@ -118,7 +132,12 @@ class Anatomy:
         else:
             mlp_output = getattr(self._mlp, "hook_out", None)
         self._outputs: dict[Point, Any] = {"resid_pre": self._block.hook_in, "resid_post": self._block.hook_out}
-        self._outputs |= {"mlp_out": mlp_output} if mlp_output in calls else {}
+        self._gains: dict[Point, float] = {"mlp_out": self._mlp_gain, "attn_out": attention_gain}
+        outputs: dict[Point, Any] = {"mlp_out": mlp_output, "attn_out": norms.get("ln1_post", self._projection)}
+        if "ln2_post" in norms or self._mlp_gain != 1:
+            outputs["raw_mlp_out"] = self._mlp if is_tokenwise(self._mlp) else getattr(self._mlp, "hook_out", None)
+        self._outputs |= {point: module for point, module in outputs.items() if module in calls}
+        self._post_norms = {"raw_z": norms.get("ln1_post"), "raw_mlp_out": norms.get("ln2_post")}
         self._outputs |= {"pattern": self.pattern} if self.pattern else {}
         self._input_norms: dict[Point, Any] = {}
         """For each reader, the norm between it and the stream, or None in a block that has its norms after."""
@@ -127,11 +146,41 @@ class Anatomy:
             before = [norm for norm in norms.values() if torch.equal(calls[norm][1].float(), given.float())]
             if before or self.has_post_norm:
                 self._input_norms[point] = before[-1 if point == "mlp_in" else 0] if before else None
+        self._learn_sums(calls)
         self.heads: Heads | None = None
         if self.has("z") and self.has("attn_in"):
             ports = [self._readers[point] for point in PORT_POINTS] if all(map(self.has, PORT_POINTS)) else []
             attention, norm = self._readers["attn_in"], self._input_norms["attn_in"]
             self.heads = Heads(attention, norm, ports, self._projection, self.n_heads)
+
+    def _learn_sums(self, calls: Calls) -> None:
+        """Two points are no module's output, but one such and another's, added or taken away."""
+
+        def first_tensor(module: object) -> Tensor:
+            return next(value for value in calls[module][0] if isinstance(value, Tensor)).float()
+
+        def is_sum(whole: Tensor, *parts: Tensor) -> bool:
+            error = whole.flatten(0, -2) - sum(part.float().flatten(0, -2).to(whole.device) for part in parts)
+            return bool(error.norm() <= SUM_TOLERANCE * whole.norm())
+
+        self._terms: dict[Point, tuple[Any, int]] = {}
+        """The other module, and its sign."""
+        stream, embeddings = (
+            first_tensor(self._block),
+            [calls[module][1] for module in self._embeddings if module in calls],
+        )
+        if self.has("attn_out") and self.has("mlp_in"):
+            written = self._gains["attn_out"] * calls[self._outputs["attn_out"]][1]
+            before_mlp = first_tensor(self._input_norms["mlp_in"] or self._mlp)
+            if is_sum(before_mlp, stream, written):
+                self._outputs["resid_mid"], self._gains["resid_mid"] = (
+                    self._outputs["attn_out"],
+                    self._gains["attn_out"],
+                )
+                self._terms["resid_mid"] = self._block.hook_in, 1
+        if embeddings and all(own.shape[-1] == stream.shape[-1] for own in embeddings) and is_sum(stream, *embeddings):
+            self._outputs["embed"] = self._block.hook_in
+            self._terms |= {"embed": (self._embeddings[1], -1)} if len(embeddings) > 1 else {}
 
     def skip(self, needs_heads: bool, needs_mlp: bool, d_model: int, undo: ExitStack) -> None:
         """For a pass in which nothing reads the stream: leaves out what only serves that."""
@@ -142,11 +191,45 @@ class Anatomy:
         for module, width in widths.items():
             replace_forward(module, lambda given, width=width: given.new_zeros((*given.shape[:-1], width)), undo)
 
-    def has(self, point: Point) -> bool:
+    def has(self, point: Point, mlp_input: MlpInput | None = None) -> bool:
+        if mlp_input and (not self.has("mlp_in") or (mlp_input == "normalized" and not self._input_norms["mlp_in"])):
+            return False
+        if point == "raw_z":
+            return "z" in self.outlets and self._post_norms[point] is not None
         return point in self._outputs or point in self.outlets or point in self._input_norms
 
-    def attach(self, point: Point, hook: Hook, undo: ExitStack) -> None:
-        gain = self._mlp_gain if point == "mlp_out" else 1
+    def in_stream(self, point: Point, change: Tensor, activation: Tensor | None = None) -> Tensor:
+        """What a change at a point adds to the stream. Through a norm that depends on the `activation` there, and
+        without one it is right up to a factor."""
+        if point in self.outlets:
+            return self.outlets[point].project(change)
+        if (norm := self._post_norms.get(point)) is None:
+            return change * self._mlp_gain if point == "raw_mlp_out" else change
+
+        def normed(values: Tensor) -> Tensor:
+            given = values.to(next(norm.parameters()))
+            return cast(Tensor, norm.forward(self.outlets["z"].forward(given) if point == "raw_z" else given)).to(
+                change
+            )
+
+        return normed(change) if activation is None else normed(activation + change) - normed(activation)
+
+    def value_biases(self, through_norm: bool) -> Tensor:
+        """What each head's values are for an input of zero, side by side as in `z`."""
+        value, norm = self._readers["v_input"], self._input_norms["v_input"]
+        zero = value.original_component.weight.new_zeros((1, 1, matrix_of(value).shape[0]))
+        biases: Tensor = value.forward(norm.forward(zero) if norm and through_norm else zero).float()
+        by_head = biases.view(-1, self.outlets["z"].width // self.n_heads)
+        return by_head.repeat_interleave(self.n_heads // len(by_head), 0).flatten()
+
+    def attach(self, site: Site, hook: Hook, undo: ExitStack) -> None:
+        point, gain = site.point, self._gains.get(site.point, 1)
+        if site.mlp_input:
+            hook = partial(_beside, self._watch_mlp(site.mlp_input, undo), hook)
+        if point in self._terms:
+            (module, sign), terms = self._terms[point], list[Tensor]()
+            undo.enter_context(module.register_forward_hook(lambda _m, _i, output: terms.append(sign * output)))
+            hook = partial(_with_term, terms, hook)
 
         def on_output(_module: object, _inputs: object, value: Tensor) -> Tensor | None:
             changed = hook(value if gain == 1 else value * gain)
@@ -154,10 +237,20 @@ class Anatomy:
 
         if point in self.outlets:
             self.outlets[point].attach(hook, undo)
+        elif point == "raw_z":
+            undo.enter_context(self._projection.register_forward_pre_hook(lambda _m, inputs: hook(inputs[0])))
         elif point in self._outputs:
             undo.enter_context(self._outputs[point].register_forward_hook(on_output))
         else:
             self._attach_to_reader(point, hook, self._watch_norm(point, undo), undo)
+
+    def _watch_mlp(self, form: MlpInput, undo: ExitStack) -> Callable[[], Tensor]:
+        if form == "gained" or not self._input_norms["mlp_in"]:
+            given: list[Tensor] = []
+            undo.enter_context(self._mlp.register_forward_pre_hook(lambda _m, inputs: given.append(inputs[0])))
+            return given.pop
+        streams, finish = self._watch_norm("mlp_in", undo), self._normalized if form == "normalized" else Tensor.float
+        return lambda: finish((self._stream_of_mlp or streams)[-1])
 
     def _watch_norm(self, point: Point, undo: ExitStack) -> list[Tensor]:
         streams: list[Tensor] = []
@@ -172,6 +265,19 @@ class Anatomy:
         def on_input(_module: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
             if (changed := hook(streams[-1] if norm else inputs[0])) is None:
                 return None
+            if point == "mlp_in":
+                self._stream_of_mlp.append(changed)
             return (norm.forward(changed) if norm else changed).to(inputs[0].dtype), *inputs[1:]
 
+        undo.callback(self._stream_of_mlp.clear)
         undo.enter_context(self._readers[point].register_forward_pre_hook(on_input))
+
+
+def _beside(mlp_input: Callable[[], Tensor], hook: Hook, output: Tensor) -> Tensor | None:
+    changed = hook(torch.cat([mlp_input().to(output.device).reshape(output.shape), output], -1))
+    return None if changed is None else changed[..., output.shape[-1] :].to(output.dtype)
+
+
+def _with_term(terms: list[Tensor], hook: Hook, value: Tensor) -> Tensor | None:
+    whole = value + terms.pop().to(value)
+    return None if (changed := hook(whole)) is None else value + (changed - whole)

@@ -85,10 +85,14 @@ class Coordinates:
     def _features(self, target: Target) -> SaeAdapter | None:
         return self.saes[sae] if (sae := dictionary_of(target)) and not _is_error(target) else None
 
+    def _error_of(self, target: Target) -> SaeAdapter | None:
+        return self.saes[target.sae] if isinstance(target, Node) and target.kind == "error" else None
+
     def width(self, target: Target) -> int:
-        site, sae, columns = site_of(target), self._features(target), self._columns(target)
-        outlet = self.model.block_with(site).outlets.get(site.point)
-        total = sae.n_features if sae else outlet.width if outlet else self.model.d_model
+        if explaining := self._error_of(target):
+            return explaining.decoder.shape[1]
+        sae, columns = self._features(target), self._columns(target)
+        total = sae.n_features if sae else self.model.width_at(site_of(target))
         return len(range(total)[columns] if isinstance(columns, slice) else columns)
 
     def read(self, targets: Iterable[Target], activation: Tensor) -> dict[Target, Tensor]:
@@ -96,8 +100,8 @@ class Coordinates:
         encoded: dict[SaeAdapter, Tensor] = {}
 
         def whole(target: Target) -> Tensor:
-            if isinstance(target, Node) and target.kind == "error":
-                return self.saes[target.sae].error(activation)
+            if explaining := self._error_of(target):
+                return explaining.error(activation)
             if (sae := self._features(target)) and sae not in encoded:
                 encoded[sae] = sae.activations(activation)
             return encoded[sae] if sae else activation.float()
@@ -106,27 +110,30 @@ class Coordinates:
 
     def pull_back(self, target: Target, activation: Tensor, gradient: Tensor) -> Tensor:
         """From a gradient at the activation to one at the target's values."""
+        if explaining := self._error_of(target):
+            return explaining.written_part(gradient)
         sae, columns = self._features(target), self._columns(target)
         return sae.pulled_back(activation, gradient, columns) if sae else gradient[..., columns]
 
-    def in_stream(self, node: Node, activation: Tensor, values: Tensor) -> Tensor:
-        """What a node with these values adds to the stream."""
+    def at_site(self, node: Node, activation: Tensor, values: Tensor) -> Tensor:
+        """What a node with these values adds to the activation at its site."""
+        if explaining := self._error_of(node):
+            return explaining.as_change(values)
         if sae := self._features(node):
             return sae.decoded(activation, values, self._columns(node))
         whole = torch.zeros_like(activation)
         whole[..., self._columns(node)] = values
-        return self.projected(node.site, whole)
+        return whole
+
+    def in_stream(self, node: Node, activation: Tensor, values: Tensor) -> Tensor:
+        return self.model.in_stream(node.site, self.at_site(node, activation, values), activation)
 
     def directions(self, layer: Dictionary | Site, indices: Sequence[int]) -> Tensor:
-        """In which some features or neurons write: [indices, d_model], each of norm 1."""
+        """In which some features write at their site, or some neurons in the stream. Each has the norm 1."""
         if isinstance(layer, Dictionary):
             return self.saes[layer].directions(indices)
         ones = torch.ones((len(indices), 1, 1), device=self.model.device)
         return normalize(self.model.block_with(layer).outlets[layer.point].written(ones, indices)[:, 0], dim=-1)
-
-    def projected(self, site: Site, change: Tensor) -> Tensor:
-        outlet = self.model.anatomy[site.layer].outlets.get(site.point)
-        return outlet.project(change) if outlet else change
 
     def edited(self, activation: Tensor, edits: Variant) -> Tensor:
         for sae in in_order(filter(None, (dictionary_of(edit.target) for edit in edits))):
@@ -137,11 +144,11 @@ class Coordinates:
             change = self._change_of_features(sae, activation, of_features) if of_features else 0
             if of_errors:
                 error = self.saes[sae].error(activation)
-                change = change + self._applied(error, of_errors) - error
+                change = change + self.saes[sae].as_change(self.applied(error, of_errors) - error)
             activation = activation + change
-        return self._applied(activation, [edit for edit in edits if not dictionary_of(edit.target)])
+        return self.applied(activation, [edit for edit in edits if not dictionary_of(edit.target)])
 
-    def _applied(self, values: Tensor, edits: Variant, among: list[int] | None = None) -> Tensor:
+    def applied(self, values: Tensor, edits: Variant, among: list[int] | None = None) -> Tensor:
         """`values` has all columns, or those in `among`."""
         values = values.clone() if edits else values
         for edit in edits:
@@ -158,7 +165,7 @@ class Coordinates:
             before = activation.new_zeros((*activation.shape[:-1], len(among)))
         else:
             before = sae.activations(activation)[..., among or slice(None)]
-        return sae.decoded(activation, self._applied(before, edits, among) - before, among or slice(None))
+        return sae.decoded(activation, self.applied(before, edits, among) - before, among or slice(None))
 
 
 @dataclass
@@ -193,7 +200,7 @@ class Editor:
             parts[slot] = self.coordinates.edited(parts[slot], [self._here(edit) for edit in edits if not edit.into])
             for edit in (edit for edit in edits if edit.into):
                 change = self.coordinates.edited(parts[slot], [self._here(edit)]) - parts[slot]
-                self._carried[slot, edit] = self.coordinates.projected(place, change)
+                self._carried[slot, edit] = self.coordinates.model.in_stream(place, change, parts[slot])
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(activation.dtype)
 
     def _here(self, edit: Edit) -> Edit:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import layer_norm, linear, rms_norm
 from transformers import DynamicCache
 
 from mistudio_mcp.cancellation import checkpoint, pauses
@@ -56,8 +56,12 @@ class LanguageModel:
         self.d_model: int = config.d_model
         self.n_heads: int = config.n_heads
         self.context_size: int = config.n_ctx
-        self.anatomy = [Anatomy(block, self.n_heads) for block in self.blocks]
         self.has_layer_norm = config.normalization_type in ("LN", "LNPre") and not config.final_rms
+        embeddings = list(filter(None, (getattr(self._bridge, name, None) for name in ("embed", "pos_embed"))))
+        self.anatomy = [
+            Anatomy(block, self.n_heads, self._normalized, embeddings * (block is self.blocks[0]))
+            for block in self.blocks
+        ]
         self.has_parallel_blocks = bool(config.parallel_attn_mlp)
         """Whether an MLP reads its block's input, and so does not see that block's heads."""
         self.architecture = type(self._network).__name__
@@ -79,6 +83,10 @@ class LanguageModel:
     @property
     def is_half_precision(self) -> bool:
         return self.dtype != torch.float32
+
+    def _normalized(self, stream: Tensor) -> Tensor:
+        normalize = layer_norm if self.has_layer_norm else rms_norm
+        return normalize(stream.float(), (self.d_model,), eps=self._bridge.cfg.eps)
 
     def prefix(self, prepend_bos: bool) -> list[int]:
         """What each window starts with. As in transformer-lens, EOS serves a model that has no BOS token."""
@@ -123,13 +131,13 @@ class LanguageModel:
     def run(
         self,
         tokens: Tensor,
-        last_layer: int,
+        end: Site | int,
         hooks: Hooks,
         resume: tuple[int, Tensor] | None = None,
         needed: Cells | None = None,
         cache: DynamicCache | None = None,
     ) -> Tensor:
-        """Runs the blocks up to `last_layer`, calling the hooks on the way, and returns that block's output.
+        """Runs the model up to a site or a block's output, calling the hooks on the way, and returns what is there.
 
         With `resume = (layer, residual)` the blocks up to that layer are not computed, and its output is the
         given one. With `needed`, the last block's output is right in those cells alone. `cache` holds the keys
@@ -137,18 +145,19 @@ class LanguageModel:
         Pad `tokens` on the right: no token sees a later one, so no mask is needed.
         """
         outputs: list[Tensor] = []
+        last = end if isinstance(end, Site) else Site(end)
 
-        def stop(_module: object, _inputs: object, output: Tensor) -> None:
-            outputs.append(output.to(self.device))
+        def stop(output: Tensor) -> None:
+            outputs.append(output)
             raise StopPass
 
         with ExitStack() as undo, suppress(StopPass):
             self._attach(hooks, len(tokens), undo)
-            undo.enter_context(self.blocks[last_layer].hook_out.register_forward_hook(stop))
+            self._attach({last: stop}, len(tokens), undo)
             if resume is not None:
                 self._skip_blocks(*resume, cache, undo)
-            if needed and Site(last_layer, "post") not in hooks:
-                for module in self.anatomy[last_layer].tokenwise:
+            if needed and Site(last.layer, "post") not in hooks:
+                for module in self.anatomy[last.layer].tokenwise:
                     replace_forward(module, partial(_in_cells, module.forward, needed), undo)
             self._forward(tokens, past_key_values=cache, use_cache=cache is not None)
         return outputs.pop()
@@ -214,9 +223,22 @@ class LanguageModel:
         return Site(len(self.blocks) - 1)
 
     def block_with(self, site: Site) -> Anatomy:
-        if not self.anatomy[site.layer].has(site.point):
-            raise Refusal(f"Block {site.layer} of {self.architecture} has no `{site.point}` to read. Leave it out.")
+        if not self.anatomy[site.layer].has(site.point, site.mlp_input):
+            lacking = (
+                f"{site.mlp_input} input of an MLP" if self.anatomy[site.layer].has(site.point) else f"`{site.point}`"
+            )
+            raise Refusal(f"Block {site.layer} of {self.architecture} has no {lacking} to read. Leave it out.")
         return self.anatomy[site.layer]
+
+    def width_at(self, site: Site) -> int:
+        outlet = self.block_with(site).outlets.get("z" if site.point == "raw_z" else site.point)
+        return outlet.width if outlet else self.d_model * (2 if site.mlp_input else 1)
+
+    def in_stream(self, site: Site, change: Tensor, activation: Tensor | None = None) -> Tensor:
+        """What a change of a site's `activation` adds to the stream."""
+        written = slice(self.d_model if site.mlp_input else 0, None)
+        before = None if activation is None else activation[..., written]
+        return self.anatomy[site.layer].in_stream(site.point, change[..., written], before)
 
     def _attach(self, hooks: Hooks, n_rows: int, undo: ExitStack) -> None:
         def visit(hook: Hook, value: Tensor) -> Tensor | None:
@@ -230,7 +252,7 @@ class LanguageModel:
             if isinstance(place, Inlet) and place.head is not None:
                 of_heads.setdefault(self.block_with(site), {}).setdefault(place.head, {})[site.point] = hook
             else:
-                self.block_with(site).attach(site.point, hook, undo)
+                self.block_with(site).attach(site, hook, undo)
         for block, own in of_heads.items():
             heads = cast(Heads, block.heads)
             heads.feed(list(own), partial(_through_hooks, list(own.values()), bool(heads.ports)), undo)
@@ -315,8 +337,18 @@ def site_of(place: Site | Inlet | Node | Dictionary) -> Site:
     return place if isinstance(place, Site) else place.site
 
 
-def order_of(place: Site | Inlet) -> tuple[tuple[int, int], bool]:
-    return site_of(place).order, isinstance(place, Inlet)
+def order_of(place: Site | Inlet) -> tuple[tuple[int, int, bool], bool]:
+    return site_of(place).turn, isinstance(place, Inlet)
+
+
+def chained(first: Hooks, then: Hooks) -> dict[Site | Inlet, Hook]:
+    """Where both have a hook, the second sees what the first has made."""
+
+    def both(place: Site | Inlet, activation: Tensor) -> Tensor | None:
+        edited = first[place](activation)
+        return edited if (changed := then[place](activation if edited is None else edited)) is None else changed
+
+    return {**first, **then, **{place: partial(both, place) for place in first if place in then}}
 
 
 def _through_hooks(hooks: Sequence[Mapping[Point, Hook]], has_ports: bool, stream: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mistudio_mcp.engine.model import Cells
+from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array
 
 Tokens = Sequence[int] | Array
@@ -33,16 +34,36 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Start:
+    """What passes that edit one site of one row need of its clean pass."""
+
+    activation: Tensor
+    """At that site."""
+    block: int
+    output: Tensor | None
+    """Of the last block before it, if there is one."""
+
+
+def known_from(starts: Sequence[Start]) -> tuple[int, Sequence[Tensor]] | None:
+    outputs = [start.output for start in starts if start.output is not None]
+    return (starts[0].block, outputs) if outputs else None
+
+
+@dataclass(frozen=True)
 class Prompts:
     rows: Sequence[Tokens]
-    layer: int
-    """The last block that is computed."""
+    end: Site | int
+    """The last site that is computed, or the block whose output that is."""
     read: Sequence[Sequence[int]] = ()
-    """For each row, the positions at which that block's output is read. No later token is run."""
+    """For each row, the positions at which that site is read. No later token is run."""
     known: tuple[int, Sequence[Tensor]] | None = None
     """A block, and each row's clean output of it. Passes start there, so nothing earlier can be edited."""
     grouped: Sequence[range] = ()
     """The rows of each prompt, if some have several. They stay in one batch."""
+
+    @property
+    def layer(self) -> int:
+        return self.end.layer if isinstance(self.end, Site) else self.end
 
     @cached_property
     def rows_of(self) -> Sequence[range]:

@@ -19,6 +19,7 @@ from mistudio_mcp.engine.instructed import InstructionModel
 from mistudio_mcp.engine.loading import weight_bytes
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.sae import SaeAdapter
+from mistudio_mcp.graph.sites import MlpInput
 from mistudio_mcp.store.files import signature
 
 BUDGET_SHARE = {"cuda": 0.5}
@@ -65,10 +66,10 @@ class Residents:
             self._claim(str(card))
         return weights_fit(self._cards, needed)
 
-    def sae(self, fingerprint: str, folder: Path, centered: bool) -> SaeAdapter:
+    def sae(self, fingerprint: str, folder: Path, centered: bool, mlp_input: MlpInput | None) -> SaeAdapter:
         def load(needed: int) -> SaeAdapter:
             require_memory(self.device, needed, "An SAE", "Use fewer layers or narrower SAEs.")
-            return SaeAdapter.load(folder, centered, self.device)
+            return SaeAdapter.load(folder, centered, self.device, mlp_input)
 
         files = folder.glob("*.safetensors")
         return self._resident((fingerprint, centered), lambda: sum(path.stat().st_size for path in files), load)

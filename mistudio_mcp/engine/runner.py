@@ -7,17 +7,16 @@ import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from mistudio_mcp.cancellation import checkpoint
-from mistudio_mcp.engine.anatomy import Hook
 from mistudio_mcp.engine.devices import release_cached_memory
 from mistudio_mcp.engine.edits import Coordinates, Editor, Target, Variant
-from mistudio_mcp.engine.model import LanguageModel, site_of
-from mistudio_mcp.engine.prompts import Batch, Prompts, Tokens
+from mistudio_mcp.engine.model import Hooks, LanguageModel, chained, site_of
+from mistudio_mcp.engine.prompts import Batch, Prompts, Start, Tokens
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.engine.walk import Packing, Walk
 from mistudio_mcp.errors import Refusal, is_out_of_memory
@@ -48,26 +47,30 @@ class Runner:
 
         @torch.no_grad()
         def run(batch: Batch) -> T:
-            values, hooks = Values(), self._editor(batch).hooks([edits])
+            values = Values()
 
-            def note(site: Site, edit: Hook | None, activation: Tensor) -> Tensor | None:
+            def note(site: Site, activation: Tensor) -> None:
                 values.update(self.coordinates.read((t for t in watched if site_of(t) == site), activation))
-                return edit(activation) if edit else None
 
-            hooks |= {site: partial(note, site, hooks.get(site)) for site in map(site_of, watched)}
-            self.model.run(batch.tokens, prompts.layer, hooks, batch.known)
+            watching: Hooks = {site: partial(note, site) for site in map(site_of, watched)}
+            self.model.run(
+                batch.tokens, prompts.end, chained(watching, self._editor(batch).hooks([edits])), batch.known
+            )
             return reduce(batch, values)
 
         return self._in_batches_of(prompts, run)
 
-    def outputs(self, rows: Sequence[Tokens], layer: int) -> list[Tensor]:
-        """Each row's clean output of a block, from which later passes can start."""
+    def starts(self, rows: Sequence[Tokens], site: Site) -> list[Start]:
+        block = site.last_whole_block
 
-        def split(batch: Batch, values: Values) -> dict[int, Tensor]:
-            output = values[Site(layer)].to(self.model.dtype)
-            return {index: row[:n] for index, row, n in zip(batch.indices, output, batch.lengths, strict=True)}
+        def split(batch: Batch, values: Values) -> dict[int, Start]:
+            outputs = values[Site(block)].to(self.model.dtype) if block >= 0 else None
+            return {
+                index: Start(values[site][row, :n], block, None if outputs is None else outputs[row, :n])
+                for row, (index, n) in enumerate(zip(batch.indices, batch.lengths, strict=True))
+            }
 
-        found = dict(ChainMap(*self.scan(Prompts(rows, layer), [Site(layer)], split)))
+        found = dict(ChainMap(*self.scan(Prompts(rows, site), [site, *[Site(block)] * (block >= 0)], split)))
         return [found[row] for row in range(len(rows))]
 
     def ordinary_rows(self, batch: Batch, values: Values) -> Values:
@@ -87,14 +90,17 @@ class Runner:
 
         @torch.enable_grad()
         def run(batch: Batch) -> tuple[Batch, Values]:
-            seen, hooks = dict[Site, Tensor](), self._editor(batch).hooks([edits])
+            seen = dict[Site, Tensor]()
 
-            def note(site: Site, edit: Hook | None, activation: Tensor) -> Tensor:
-                edited = cast(Tensor, edit(activation)) if edit else activation
-                return seen.setdefault(site, edited if edited.requires_grad else edited.detach().requires_grad_())
+            def note(site: Site, activation: Tensor) -> Tensor:
+                return seen.setdefault(
+                    site, activation if activation.requires_grad else activation.detach().requires_grad_()
+                )
 
-            hooks |= {site: partial(note, site, hooks.get(site)) for site in map(site_of, targets)}
-            output = self.model.run(batch.tokens, prompts.layer, hooks, batch.known, batch.cells)
+            hooks = chained(
+                self._editor(batch).hooks([edits]), {site: partial(note, site) for site in map(site_of, targets)}
+            )
+            output = self.model.run(batch.tokens, prompts.end, hooks, batch.known, batch.cells)
             gradients = torch.autograd.grad(objective(batch, output[batch.cells]).sum(), list(seen.values()))
             at = {site: (seen[site].detach(), own.float()) for site, own in zip(seen, gradients, strict=True)}
             return batch, {target: self.coordinates.pull_back(target, *at[site_of(target)]) for target in targets}
@@ -115,7 +121,7 @@ class Runner:
             while True:
                 packing = self._cheapest_packing(variants, size, prompts.layer)
                 try:
-                    for number, read in Walk(self._editor(batch, shared), batch, prompts.layer, packing).readings():
+                    for number, read in Walk(self._editor(batch, shared), batch, prompts.end, packing).readings():
                         on_read(batch, number, read)
                     return
                 except (RuntimeError, MemoryError) as error:

@@ -62,7 +62,7 @@ class Scorer:
 
     def record(self, targets: Sequence[Target]) -> Values:
         """Each target's clean values on all rows."""
-        recorded, prompts = Values(), replace(self.prompts, layer=max(site_of(target).layer for target in targets))
+        recorded, prompts = Values(), replace(self.prompts, end=max(site_of(target).layer for target in targets))
         for batch, values in self.runner.scan(prompts, targets, lambda *both: both):
             self._add(recorded, batch, values)
         return recorded

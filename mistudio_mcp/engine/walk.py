@@ -56,9 +56,10 @@ class Packing:
 
 
 class Walk:
-    def __init__(self, editor: Editor, batch: Batch, last_layer: int, packing: Packing) -> None:
+    def __init__(self, editor: Editor, batch: Batch, end: Site | int, packing: Packing) -> None:
         """The editor's span has the tokens that are not shared."""
-        self._editor, self._batch, self._last, self._packing = editor, batch, last_layer, packing
+        self._editor, self._batch, self._end, self._packing = editor, batch, end, packing
+        self._last = end.layer if isinstance(end, Site) else end
         self._model, self._shared = editor.coordinates.model, editor.span.start
         self._prefix = DynamicCache() if self._shared else None
         width, (rows, positions) = packing.width, batch.cells
@@ -67,7 +68,7 @@ class Walk:
         self._cells = (offsets + rows).flatten(), (positions - self._shared).repeat(width)
 
     def readings(self) -> Iterator[tuple[int, Tensor]]:
-        """Each variant's number, and the last block's output in the batch's cells."""
+        """Each variant's number, and the last site's activation in the batch's cells."""
         batch, packing, start = self._batch, self._packing, self._batch.known
         if packing.first_step and (trunk := (packing.first_step - 1) // 2) > (start[0] if start else -1):
             start = trunk, self._model.run(batch.tokens, trunk, {}, resume=start)
@@ -103,7 +104,8 @@ class Walk:
                 residual = hook(residual)
             return cast(Tensor, residual)
         cache = None if self._prefix is None else self._copy_of_prefix(self._prefix, start[0] if start else -1, layer)
-        return self._model.run(self._tokens, layer, hooks, start, self._cells if layer == self._last else None, cache)
+        end, cells = (self._end, self._cells) if layer == self._last else (layer, None)
+        return self._model.run(self._tokens, end, hooks, start, cells, cache)
 
     def _copy_of_prefix(self, prefix: DynamicCache, skipped: int, last: int) -> DynamicCache:
         """Of a block that is not computed, only the length counts."""

@@ -9,7 +9,7 @@ from mistudio_mcp.engine.devices import require_memory
 from mistudio_mcp.engine.edits import Target, dictionary_of
 from mistudio_mcp.engine.model import site_of
 from mistudio_mcp.engine.runner import Values
-from mistudio_mcp.engine.sae import outlier_norm
+from mistudio_mcp.engine.sae import gauge_norms, outlier_norm
 from mistudio_mcp.engine.scoring import Scorer
 from mistudio_mcp.graph.nodes import Dictionary, Node
 from mistudio_mcp.graph.sites import Site
@@ -44,7 +44,7 @@ class Activations:
     def record(self, targets: Iterable[Target]) -> None:
         """In one pass. A dictionary's nodes count as silent on special and outlier tokens."""
         wanted = list(targets)
-        streams = [site_of(target) for target in wanted if dictionary_of(target)]
+        streams = [gauge for target in wanted if dictionary_of(target) for gauge in site_of(target).gauges]
         if not (missing := [target for target in dict.fromkeys([*streams, *wanted]) if target not in self._values]):
             return
         needed = 4 * COPIES * self.scorer.tokens.numel() * sum(map(self.scorer.runner.coordinates.width, missing))
@@ -62,7 +62,11 @@ class Activations:
     def ordinary(self, site: Site) -> Tensor:
         """Marks the tokens that a capture would count."""
         if site not in self._ordinary:
-            words, norms = self.at(None) & ~self.scorer.model.is_special(self.scorer.tokens), self[site].norm(dim=-1)
+            self.record(site.gauges)
+            words, norms = (
+                self.at(None) & ~self.scorer.model.is_special(self.scorer.tokens),
+                gauge_norms(site, self._values),
+            )
             self._ordinary[site] = words & (norms <= outlier_norm(norms[words]))
         return self._ordinary[site]
 

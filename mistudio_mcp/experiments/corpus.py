@@ -45,7 +45,7 @@ class Sampler:
         self._firings = cache(lambda sae: Firings(load_firings(capture, sae, self._usable)))
         self._fired = cache(lambda unit: self._token_index[self.tokens(unit)])
         self._unit_values = cache(lambda unit: capture.events([unit])[unit][1])
-        self._between = cache(lambda up, down: self._links.between(up, down))
+        self._between = cache(lambda up, down: self._links.within(capture.attention_between(up, down)))
 
     @cached_property
     def _links(self) -> Links:
@@ -55,7 +55,7 @@ class Sampler:
         """Those that leave the upstream unit's tokens. A query on which it fires too is left out, since
         suppressing it there could act without crossing positions."""
         ups = self.tokens(edge.up)
-        links: Links = self._between(edge.up.layer, edge.down.layer).leaving(ups)
+        links: Links = self._between(edge.up.site, edge.down.site).leaving(ups)
         return links[~np.isin(links.query, ups)]
 
     def leading_heads(self, edge: Edge) -> tuple[Head, ...]:
@@ -132,7 +132,7 @@ class Sampler:
         follows them, and is matched more loosely."""
         upstream, downs = self._firings(edge.up.sae), self.tokens(edge.down)
         if edge.positions == "attention":
-            links = self._between(edge.up.layer, edge.down.layer)
+            links = self._between(edge.up.site, edge.down.site)
             downs = np.unique(links.key[np.isin(links.query, downs, kind="table")])
         cofirings = np.bincount(upstream.by_token[downs].indices, minlength=len(upstream.counts))
         allowed = non_partners(upstream.counts, cofirings, len(downs), len(self._token_index))

@@ -33,7 +33,7 @@ class NodeBasis(Basis):
 
     def __init__(self, contrast: Contrast, layers: Sequence[Site | Dictionary], errors: Sequence[Node]) -> None:
         """Other errors are never ablated."""
-        self.layers = sorted(layers, key=lambda layer: site_of(layer).order)
+        self.layers = sorted(layers, key=lambda layer: site_of(layer).turn)
         self.targets: list[Target] = [*self.layers, *errors]
         widths = [*map(contrast.runner.coordinates.width, self.layers), *[1] * len(errors)]
         self._firsts = np.cumsum([0, *widths])
@@ -64,7 +64,7 @@ class NodeBasis(Basis):
     def where(self) -> dict[Site, Tensor]:
         """[rows, tokens, 1]. No SAE models a special or an outlier token."""
         own, changeable = self.contrast.own, self.contrast.changeable
-        own.record(layer.site for layer in self.layers if isinstance(layer, Dictionary))
+        own.record(gauge for layer in self.layers if isinstance(layer, Dictionary) for gauge in layer.site.gauges)
         return {
             site_of(layer): (changeable & own.ordinary(layer.site) if isinstance(layer, Dictionary) else changeable)[
                 ..., None
@@ -89,7 +89,7 @@ class NodeBasis(Basis):
             sae = self.contrast.runner.saes[layer]
             ablated = activation - sae.decoded(activation, lost(layer, sae.activations(activation)), slice(None))
             keeps_error = layer.error not in self.columns or weights[self.columns[layer.error]] == 1
-            return ablated if keeps_error else ablated - lost(layer.error, sae.error(activation))
+            return ablated if keeps_error else ablated - sae.as_change(lost(layer.error, sae.error(activation)))
 
         return stretch.score(stretch.run({site_of(layer): partial(ablate, layer) for layer in self.layers}))
 
@@ -130,4 +130,4 @@ class NodeBasis(Basis):
 
 def layer_of(node: Node) -> Target:
     """The target of a basis that holds this node."""
-    return node if node.kind == "error" else node.dictionary or node.site
+    return node if node.kind == "error" else node.holder

@@ -45,13 +45,13 @@ class PathNulls:
             parallel = self._contrast.model.has_parallel_blocks
             pool = [i for i, node in nodes.items() if node not in members and node.precedes(design.down, parallel)]
         else:
-            taken = {index for node in members if _layer(node) == _layer(up) for index in node.indices}
-            pool = [index for index in self._moving(_layer(up)) if index not in taken]
+            taken = {index for node in members if node.holder == up.holder for index in node.indices}
+            pool = [index for index in self._moving(up.holder) if index not in taken]
         drawn: list[int] = np.random.default_rng([design.seed, 0]).permutation(np.array(pool, int))[:n].tolist()
         return drawn
 
     def changes(self, design: PathDesign, n: int) -> Tensor:
-        """[n, rows, tokens, d_model]. A neuron or a feature has one direction, which turns where the source does."""
+        """[n, rows, tokens, width]. A neuron or a feature has one direction, which turns where the source does."""
         own, up = self._patcher.change(design.up), design.up
         turned = torch.where((own @ _strongest(own))[..., None] < 0, -1, 1)
         if not design.non_members:
@@ -59,15 +59,14 @@ class PathNulls:
         elif up.is_component:
             known = torch.stack([_filled(self._patcher.change(self._components[i])) for i in design.non_members])
         else:
-            known = self._contrast.runner.coordinates.directions(_layer(up), design.non_members)[:, None, None] * turned
+            known = self._contrast.runner.coordinates.directions(up.holder, design.non_members)[:, None, None] * turned
         shape = n - len(known), len(known) if design.combines else own.shape[-1]
         noise = own.new_tensor(np.random.default_rng([design.seed, 1]).normal(size=shape))
+        if up.dictionary and not design.combines:
+            sae = self._contrast.runner.saes[up.sae]
+            noise = sae.as_change(sae.written_part(noise))
         made = torch.tensordot(noise, known, 1) if design.combines else noise[:, None, None] * turned
         return torch.mul(normalize(torch.cat([known, made]), dim=-1), own.norm(dim=-1, keepdim=True))
-
-
-def _layer(node: Node) -> Dictionary | Site:
-    return node.dictionary or node.site
 
 
 def _strongest(change: Tensor) -> Tensor:

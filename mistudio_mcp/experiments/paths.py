@@ -20,7 +20,7 @@ from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.walk import steps_of
 from mistudio_mcp.experiments.contrast import Contrast
 from mistudio_mcp.experiments.edges import PathDesign, is_direct
-from mistudio_mcp.graph.claims import Edge
+from mistudio_mcp.graph.claims import Edge, Port
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array, Progress
@@ -39,12 +39,18 @@ class PathPatcher:
         self._holding = cache(self._hold)
 
     def change(self, node: Node) -> Tensor:
-        """What ablating it adds to the stream, [rows, tokens, d_model]."""
+        """What ablating it adds to the stream or, for a dictionary's node, to its site: [rows, tokens, width]."""
         own = self.contrast.own
         values = (self.contrast.ablated_values(node) - own[node]) * own.editable(node, self.contrast.changeable)[
             ..., None
         ]
-        return self._coordinates.in_stream(node, own[node.site], values)
+        added = self._coordinates.at_site if node.dictionary else self._coordinates.in_stream
+        return added(node, own[node.site], values)
+
+    def _in_stream(self, node: Node, changes: Tensor) -> Tensor:
+        if not node.dictionary:
+            return changes
+        return torch.stack([self._model.in_stream(node.site, own, self.contrast.own[node.site]) for own in changes])
 
     def drops(self, patches: Iterable[tuple[PathDesign, Tensor]], progress: Progress = lambda _: None) -> Array:
         """Each patch is an edge and some changes of its source, [changes, rows, tokens, d_model]. For all those changes
@@ -54,7 +60,8 @@ class PathPatcher:
 
     def direct_drops(self, edges: Sequence[Edge]) -> Array:
         """Of edges between the nodes of SAEs, through the skip connection alone."""
-        return self._drops(self._passing_on(e.down, self._by_skip(e.down, self.change(e.up)[None]))[0] for e in edges)
+        changes = ((edge.down, self._in_stream(edge.up, self.change(edge.up)[None])) for edge in edges)
+        return self._drops(self._passing_on(down, self._by_skip(down, change))[0] for down, change in changes)
 
     def _drops(self, variants: Iterator[Variant], progress: Progress = lambda _: None) -> Array:
         scorer, scores = self.contrast.scorer, list[Array]()
@@ -67,12 +74,11 @@ class PathPatcher:
 
     def _variants(self, design: PathDesign, changes: Tensor) -> list[Variant]:
         up, down, where, between = design.up, design.down, self.contrast.changeable, design.held
-        if is_direct(design.edge) and down.dictionary:
+        is_summed = down.dictionary and not up.dictionary and up.site.carries_into(down.site)
+        if is_summed and (up.is_component or not down.site.is_stream):
             return self._passing_on(down, self._by_skip(down, changes))
         if is_direct(design.edge):
-            place: Site | Inlet = self._model.inlet(
-                Node("mlp", down.layer) if down.kind == "neuron" else down, design.port
-            )
+            place, changes = self._entrance(down, design.port), self._in_stream(up, changes)
         elif up.kind == "neuron":
             place, mlps = Site(up.layer, "mlp_out"), (Node("mlp", layer) for layer in range(len(self._model.blocks)))
             between = [*between, *(mlp for mlp in mlps if up.precedes(mlp) and mlp.precedes(down))]
@@ -83,6 +89,13 @@ class PathPatcher:
         if down.is_component:
             return [[Edit(place, where, "add", change), *held] for change in changes]
         return self._passing_on(down, self._arriving(down, place, changes, held))
+
+    def _entrance(self, target: Node, port: Port | None) -> Site | Inlet:
+        """Of a neuron or a feature only the value is passed on, so it is enough to change what its sublayer reads."""
+        if target.is_component:
+            return self._model.inlet(target, port)
+        is_of_attention = target.site.feeds(Site(target.layer, "resid_mid"))
+        return Site(target.layer, "resid_pre") if is_of_attention else self._model.inlet(Node("mlp", target.layer))
 
     def _hold(self, node: Node) -> Edit:
         return Edit(

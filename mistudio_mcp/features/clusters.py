@@ -2,7 +2,7 @@
 
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.features.interchange import MAX_STRENGTH, ClusterDefinition, ModelRef, SaeRef, parse
+from mistudio_mcp.features.interchange import ClusterDefinition, ModelRef, SaeRef, parse
 from mistudio_mcp.features.lookup import capture_of_sae
 from mistudio_mcp.features.schemas import SaveCluster, SavedCluster
 from mistudio_mcp.graph.schemas import reference
@@ -23,7 +23,7 @@ def complete_member(given: Json, sae: SaeRecord, capture: CaptureView | None) ->
     meta: Json = {"neuronpedia": neuronpedia_url(sae, index)}
     if capture and (maximum := float(capture.statistic(sae.dictionary, "max")[index])):
         known = {
-            "strength": rounded(min(MAX_STRENGTH, STARTING_STRENGTH * maximum)),
+            "strength": rounded(STARTING_STRENGTH * maximum),
             "max_activation": rounded(maximum),
             "activation_frequency": rounded(float(capture.frequencies(sae.dictionary)[index])),
         }

@@ -1,5 +1,6 @@
 """miStudio's cluster definition, version 1, and the parts that its circuit definition shares."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -13,7 +14,9 @@ from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.records import ModelRecord, SaeRecord
 
 MAX_FEATURES = 20
-MAX_STRENGTH = 300
+MAX_STRENGTH = 1e9
+MAX_PORTABLE_STRENGTH = 300
+"""miStudio's. It is about 1% of the stream's norm in a large Gemma 3."""
 _INVALID = "Nothing was stored, as the definition would not be valid."
 
 
@@ -118,7 +121,7 @@ class SaeRef(DocumentPart):
         return cls(
             mistudio_sae_id=sae.id,
             layer=sae.layer,
-            hook_type="residual",
+            hook_type=sae.site.kind,
             n_features=sae.n_features,
             d_model=catalog.get(ModelRecord, sae.model_id).d_model,
             source_hint=hint,
@@ -198,6 +201,14 @@ def _distinct(members: list[ProfileMember]) -> list[ProfileMember]:
 ProfileMembers = Annotated[list[ProfileMember], Field(max_length=MAX_FEATURES), AfterValidator(_distinct)]
 
 
+def require_portable_strengths(features: Iterable[ProfileMember]) -> None:
+    if strong := next((feature for feature in features if abs(feature.strength) > MAX_PORTABLE_STRENGTH), None):
+        raise ValueError(
+            f"feature {strong.feature_idx} has the `strength` {strong.strength:g}, "
+            f"and the most is {MAX_PORTABLE_STRENGTH}"
+        )
+
+
 class ProfileBudget(DocumentPart):
     B: float | None = None
     B_dir: float | None = None
@@ -222,7 +233,16 @@ class ClusterDefinition(DocumentPart):
     provenance: Provenance = Field(default_factory=Provenance)
 
 
+class PortableCluster(ClusterDefinition):
+    """As it is imported and exported."""
+
+    @model_validator(mode="after")
+    def _keeps_its_limits(self) -> Self:
+        require_portable_strengths(self.members)
+        return self
+
+
 class ClusterBundle(DocumentPart):
     kind: Literal["mistudio.cluster-bundle"] = "mistudio.cluster-bundle"
     schema_version: Literal["1"] = "1"
-    definitions: list[ClusterDefinition] = Field(min_length=1, max_length=50)
+    definitions: list[PortableCluster] = Field(min_length=1, max_length=50)

@@ -11,7 +11,7 @@ from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.assets.provenance import load_runner
 from mistudio_mcp.engine.prompts import Batch, Prompts
 from mistudio_mcp.engine.runner import Runner, Values
-from mistudio_mcp.engine.sae import outlier_norm
+from mistudio_mcp.engine.sae import gauge_norms, outlier_norm
 from mistudio_mcp.engine.scoring import on_host
 from mistudio_mcp.features.auc import Auc, area_under_curve
 from mistudio_mcp.features.label_request import tokenized
@@ -73,11 +73,11 @@ def _activations(runner: Runner, feature: Node, rows: Sequence[list[int]]) -> li
     """On each token, with 0 on the special and outlier ones, which no SAE models."""
 
     def of_rows(batch: Batch, values: Values) -> dict[int, Tensor]:
-        norms = values[feature.site].norm(dim=-1).masked_fill(runner.model.is_special(batch.tokens), torch.nan)
+        norms = gauge_norms(feature.site, values).masked_fill(runner.model.is_special(batch.tokens), torch.nan)
         both = torch.stack([values[feature][..., 0], norms], 1)
         return {index: own[:, :n] for index, own, n in zip(batch.indices, both, batch.lengths, strict=True)}
 
-    found = ChainMap(*runner.scan(Prompts(rows, feature.layer), [feature, feature.site], of_rows))
+    found = ChainMap(*runner.scan(Prompts(rows, feature.layer), [feature, *feature.site.gauges], of_rows))
     values, norms = torch.cat([found[number] for number in range(len(rows))], 1)
     counted = values * (norms <= outlier_norm(norms[~norms.isnan()]))
     return np.split(on_host(counted), np.cumsum(list(map(len, rows)))[:-1])

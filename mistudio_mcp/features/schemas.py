@@ -213,7 +213,7 @@ class LabelScore(Result):
 class ClusterMember(Arguments):
     feature_idx: Index
     """A feature of the SAE."""
-    strength: float | None = Field(default=None, ge=-300, le=300)
+    strength: float | None = Field(default=None, ge=-1e9, le=1e9)
     """For steering. Default: 0.15 of its maximum in a capture."""
     sign: Literal[1, -1] | None = None
     """-1 subtracts it when steering."""

@@ -43,6 +43,11 @@ class Edge:
         return f"{self.up.name} -> {self.down.name}{f' {self.port}' * bool(self.port)}"
 
     @property
+    def can_be_carried(self) -> bool:
+        """Whether its target could be its source over again. Only then has it a direct share, or is it persistence."""
+        return bool(self.up.dictionary and self.down.dictionary) and self.up.site.carries_into(self.down.site)
+
+    @property
     def joins_units(self) -> bool:
         return self.up.is_unit and self.down.is_unit
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 from typing import Literal, NamedTuple
 
 from mistudio_mcp.errors import Refusal
@@ -37,7 +38,8 @@ COMPONENTS = ("embed", "head", "mlp", "output")
 
 @dataclass(frozen=True)
 class Dictionary:
-    """An SAE. Two with the same weights are equal, under whichever ids they are registered."""
+    """An SAE or a transcoder, by the site at which it writes. Two with the same weights are equal, whatever
+    their ids."""
 
     id: str = field(compare=False)
     fingerprint: str
@@ -92,6 +94,11 @@ class Node:
         """Where it writes."""
         return self.dictionary.site if self.dictionary else Site(self.layer, _FORMS[self.kind].writes)
 
+    @property
+    def holder(self) -> Dictionary | Site:
+        """The dictionary or the MLP that it is a unit of."""
+        return self.dictionary or self.site
+
     def precedes(self, other: "Node", parallel_blocks: bool = False) -> bool:
         reads = other.site if other.dictionary else Site(other.layer, _FORMS[other.kind].reads)
         return self.site.feeds(reads, parallel_blocks)
@@ -144,7 +151,7 @@ def features_by_dictionary(nodes: Iterable[Node]) -> dict[Dictionary, list[int]]
 
 def in_order(dictionaries: Iterable[Dictionary]) -> list[Dictionary]:
     """By site, and on one site by their weights, which unlike their ids are the same in every home."""
-    return sorted(set(dictionaries), key=lambda sae: (sae.site.order, sae.fingerprint))
+    return sorted(set(dictionaries), key=lambda sae: (sae.site.turn, sae.fingerprint))
 
 
 def why_not_runnable(members: Iterable[Node]) -> str | None:
@@ -153,4 +160,15 @@ def why_not_runnable(members: Iterable[Node]) -> str | None:
     if len({node.is_component for node in nodes}) > 1:
         return "it mixes heads or MLPs, whose edges are ablated, with neurons or features, which are ablated whole"
     saes = in_order(node.sae for node in nodes if node.dictionary)
-    return "it has two SAEs on one layer" if len({sae.site for sae in saes}) < len(saes) else None
+    if any(sae.site.mlp_input for sae in saes) and any(node.kind == "neuron" for node in nodes):
+        return "it mixes neurons with a transcoder, which stands for them"
+    return "it has two SAEs on one site" if rivals(saes) else None
+
+
+def rivals(saes: Iterable[Dictionary]) -> tuple[Dictionary, Dictionary] | None:
+    """Two that explain the same activation, if there are any."""
+
+    def place(sae: Dictionary) -> tuple[int, str]:
+        return sae.site.layer, sae.site.point.removeprefix("raw_")
+
+    return next((pair for pair in combinations(saes, 2) if place(pair[0]) == place(pair[1])), None)

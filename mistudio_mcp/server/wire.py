@@ -13,6 +13,8 @@ _UNINFORMATIVE = [
     ("minLength", 1),
     ("minItems", 1),
     *(("maxLength", length) for length in (100, 1000, 2000, 8000, 10_000, 100_000)),
+    ("minimum", -1e9),
+    ("maximum", 1e9),
     ("exclusiveMaximum", 2**31),
     ("exclusiveMaximum", 2**63),
 ]

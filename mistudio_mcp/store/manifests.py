@@ -11,10 +11,9 @@ from pydantic import Field
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.nodes import Dictionary
-from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Json, Model, is_none
 from mistudio_mcp.store.files import atomically, content_hash
-from mistudio_mcp.store.records import ManifestRecord, now
+from mistudio_mcp.store.records import ManifestRecord, Sited, now
 from mistudio_mcp.store.workspace import Workspace
 
 FORMAT_VERSION = 2
@@ -31,9 +30,8 @@ class ModelOrigin(Model):
     fingerprint: str
 
 
-class SaeOrigin(Model):
+class SaeOrigin(Sited):
     id: str
-    layer: int
     hook_name: str
     source: str | None
     sae_name: str | None
@@ -42,7 +40,7 @@ class SaeOrigin(Model):
 
     @property
     def dictionary(self) -> Dictionary:
-        return Dictionary(self.id, self.fingerprint, Site(self.layer))
+        return Dictionary(self.id, self.fingerprint, self.site)
 
 
 class Origin(Model):

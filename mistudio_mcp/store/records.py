@@ -8,7 +8,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from mistudio_mcp.graph.nodes import Dictionary
-from mistudio_mcp.graph.sites import Site
+from mistudio_mcp.graph.sites import MlpInput, Point, Site
 from mistudio_mcp.schema import Json, Model
 from mistudio_mcp.store.files import Stamp
 
@@ -69,7 +69,19 @@ class ModelRecord(Record):
         return self.other_head_counts.get(layer, self.n_heads)
 
 
-class SaeRecord(Record):
+class Sited(Model):
+    """Where a dictionary writes."""
+
+    layer: int
+    point: Point = "resid_post"
+    mlp_input: MlpInput | None = None
+
+    @property
+    def site(self) -> Site:
+        return Site(self.layer, self.point, self.mlp_input)
+
+
+class SaeRecord(Record, Sited):
     kind = "sae"
     lookup = 'list_assets(kind="sae")'
 
@@ -83,7 +95,6 @@ class SaeRecord(Record):
     """Of the copy in the home, which is the one that is loaded."""
     fingerprint: str
     replaced_by: str | None = None
-    layer: int
     hook_name: str
     n_features: int
     architecture: str
@@ -96,7 +107,7 @@ class SaeRecord(Record):
 
     @property
     def dictionary(self) -> Dictionary:
-        return Dictionary(self.id, self.fingerprint, Site(self.layer))
+        return Dictionary(self.id, self.fingerprint, self.site)
 
     def needs(self) -> list[str]:
         return [self.model_id]
@@ -157,8 +168,7 @@ class ClusterRecord(Record):
         return tuple(sorted(member["feature_idx"] for member in self.definition["members"]))
 
 
-class CapturedSae(Model):
-    layer: int
+class CapturedSae(Sited):
     sae_id: str
     sae_fingerprint: str
     stored_as: str
@@ -175,7 +185,7 @@ class CapturedSae(Model):
 
     @property
     def dictionary(self) -> Dictionary:
-        return Dictionary(self.sae_id, self.sae_fingerprint, Site(self.layer))
+        return Dictionary(self.sae_id, self.sae_fingerprint, self.site)
 
 
 class CaptureRecord(Record):

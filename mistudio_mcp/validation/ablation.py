@@ -38,7 +38,7 @@ def ablate(runner: Runner, design: CircuitDesign, readings: Sequence[Reading], p
 
 
 def _streams(runner: Runner, reading: Reading, sites: Sequence[Site], edits: Variant = ()) -> Values:
-    (values,) = runner.scan(replace(reading.prompt, layer=sites[-1].layer), sites, lambda _, seen: seen, edits)
+    (values,) = runner.scan(replace(reading.prompt, end=sites[-1].layer), sites, lambda _, seen: seen, edits)
     return values
 
 
@@ -73,7 +73,10 @@ def _stand_ins(runner: Runner, design: CircuitDesign, reading: Reading, run: Var
         own = [edit for edit in run if edit.target == sae.dictionary]
         streams[site] = runner.coordinates.edited(streams[site], own)  # For another SAE on this site.
         by_sae.append(
-            [Edit(site, doses, "add", normalize(activations @ adapter.decoder[c], dim=-1)) for c in sae.controls]
+            [
+                Edit(site, doses, "add", adapter.as_change(normalize(activations @ adapter.decoder[c], dim=-1)))
+                for c in sae.controls
+            ]
         )
     return [list(edits) for edits in zip(*by_sae, strict=True)]
 
@@ -107,6 +110,6 @@ def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Readi
 
 def _output_shifts(runner: Runner, reading: Reading, variants: Sequence[Variant]) -> list[float]:
     """The mean KL divergence of the next token from the clean run's, at the tokens read in the first row."""
-    states = runner.read(replace(reading.prompt, layer=runner.model.last_site.layer), variants)
+    states = runner.read(replace(reading.prompt, end=runner.model.last_site.layer), variants)
     clean, *edited = (runner.model.logits(rows[: len(reading.prompt.read[0])]).log_softmax(-1) for rows in states)
     return [max(0.0, float(kl_div(own, clean, log_target=True, reduction="batchmean"))) for own in edited]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.controls import MOST_NULLS
@@ -60,6 +60,8 @@ class EdgeTest(Examination):
         )
         across_positions = self.design.edge.positions == "attention"
         self.effect = summarize(self.measured, self.design.scale, self.arguments.null_samples, across_positions)
+        if not self.design.edge.can_be_carried:
+            self.effect = replace(self.effect, direct_share=None)
 
     @property
     def is_open(self) -> bool:

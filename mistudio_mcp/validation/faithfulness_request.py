@@ -13,7 +13,7 @@ from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
-from mistudio_mcp.graph.nodes import why_not_runnable
+from mistudio_mcp.graph.nodes import rivals, why_not_runnable
 from mistudio_mcp.graph.schemas import CurvePoint, NodeView, TallyView
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Arguments, Id, Json, Model, Number, Result, Seed, is_none
@@ -138,6 +138,10 @@ class FaithfulnessResult(Result):
 def resolve(workspace: Workspace, arguments: RunFaithfulness) -> tuple[Circuit, CaptureView | BehaviorRecord]:
     """The circuit, and what supplies the prompts."""
     circuit = Circuit.load(workspace, arguments.circuit_id)
+    if pair := rivals(sae for sae in circuit.features if sae.site.mlp_input):
+        raise Refusal(
+            f"Transcoders {pair[0].id} and {pair[1].id} stand for one MLP, which both would ablate. Keep one."
+        )
     if behavior_id := arguments.behavior_id or (None if arguments.capture_run_id else circuit.record.behavior_id):
         require_donors(behavior := _usable_behavior(circuit, behavior_id), arguments.ablation)
         if arguments.curve or not circuit.has_only_units:

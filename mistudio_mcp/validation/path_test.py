@@ -92,7 +92,7 @@ def run_path_tests(
 
 
 def _add_direct_shares(patcher: PathPatcher, tests: Sequence[PathTest], span: float) -> None:
-    carried = [test for test in tests if test.design.up.dictionary and test.design.down.dictionary]
+    carried = [test for test in tests if test.design.edge.can_be_carried]
     for test, direct in zip(carried, patcher.direct_drops([test.design.edge for test in carried]) / span, strict=True):
         effect = cast(PathEffect, test.effect)
         test.effect = replace(effect, direct_share=float(direct.mean()) / effect.effect_size)

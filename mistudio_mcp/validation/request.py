@@ -156,7 +156,7 @@ def _from_circuit(circuit: Circuit, arguments: ValidateEdges) -> Selection:
     capture = circuit.require_capture(arguments.capture_run_id)
     usable_capture(circuit.workspace, capture.record.id, arguments.force)
     for edge in (target.edge for target in targets if target.edge.positions == "attention"):
-        require_links(capture, edge.up.layer, edge.down.layer)
+        require_links(capture, [(edge.up.site, edge.down.site)])
     labels = {member.node: member.label for member in circuit.members}
     return Selection(_options(arguments, None), capture, {SELECTED: targets}, lambda n: capture.describe(n, labels[n]))
 

@@ -140,7 +140,8 @@ class EdgeResult(Model):
     noise_floor: Number | None = Field(default=None, exclude_if=is_none)
     """In half precision: how far rounding alone can move that share."""
     direct_share: Number | None = None
-    """The part of the drop that the skip connection carries; null without a clear drop, or across positions."""
+    """The part of the drop that the skip connection carries; null without a clear drop, across positions, or into
+    a dictionary that does not read the stream."""
     head_share: Number | None = Field(default=None, exclude_if=is_none)
     """Across positions, given a clear drop: the part that goes when the mediating heads keep their clean output."""
     head_shares: list[Number] | None = Field(default=None, exclude_if=is_none)

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from mistudio_mcp.engine.edits import Edit
 from mistudio_mcp.engine.precision import dithers
-from mistudio_mcp.engine.prompts import Prompts
+from mistudio_mcp.engine.prompts import Prompts, Start, known_from
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.experiments.edges import COMBINED, EdgeDesign, EdgePrompt
@@ -60,7 +60,7 @@ def null_directions(sae: SaeAdapter, design: EdgeDesign, numbers: range) -> Tens
     def made(number: int) -> Tensor:
         rng = np.random.default_rng([design.null_seed, number])
         if not design.combines:
-            return features.new_tensor(rng.normal(size=features.shape[1]))
+            return sae.as_change(features.new_tensor(rng.normal(size=sae.decoder.shape[1])))
         chosen = rng.choice(len(features), COMBINED, replace=False).tolist()
         return features.new_tensor(rng.normal(size=COMBINED)) @ features[chosen]
 
@@ -75,10 +75,11 @@ def _held_apart(design: EdgeDesign) -> list[Head]:
 class _Trial:
     """The edits of one prompt."""
 
-    def __init__(self, runner: Runner, design: EdgeDesign, prompt: EdgePrompt, clean: Tensor) -> None:
+    def __init__(self, runner: Runner, design: EdgeDesign, prompt: EdgePrompt, start: Start) -> None:
+        clean = start.activation
         self._runner, self._design, self._positions, self._length = runner, design, prompt.positions, len(clean)
         self._site, self._fired = design.up.site, clean[prompt.positions]
-        self._prompt = Prompts([prompt.tokens], design.down.layer, [prompt.read_positions], (design.up.layer, [clean]))
+        self._prompt = Prompts([prompt.tokens], design.down.site, [prompt.read_positions], known_from([start]))
         sae = runner.saes[design.up.sae]
         self._contribution = sae.contribution(self._fired, design.up.indices, design.kept_activations)
         self._less = self._on_fired_tokens(-torch.ones_like(self._fired[:, 0]))
@@ -104,17 +105,31 @@ class _Trial:
         suppression = self._subtracting(self._contribution)
         noise = map(self._subtracting, dithers(self._fired, self._runner.model.dtype))
         states = self.read([suppression, *self.nulls(directions), *noise])
-        direct = -self._contribution if self._design.mediating_heads is None else self._past_heads(suppression)
+        direct = self._by_skip(states[0]) if self._design.mediating_heads is None else self._past_heads(suppression)
         return torch.cat([states[:1], states[:1] + direct, states[1:]])
+
+    def _by_skip(self, clean: Tensor) -> Tensor:
+        if not self._design.edge.can_be_carried:
+            return torch.zeros_like(clean)
+        return self._runner.model.in_stream(self._site, -self._contribution, self._fired)
 
     def _past_heads(self, suppression: Edit) -> Tensor:
         """The change that is left with all mediating heads held at their clean output, and then with each."""
         heads = {head: Node("head", head[0], (head[1],)) for head in self._design.mediating_heads or []}
-        (values,) = self._runner.scan(self._prompt, list(heads.values()), lambda _, seen: seen)
+        (values,) = self._runner.scan(
+            replace(self._prompt, end=self._prompt.layer), list(heads.values()), lambda _, seen: seen
+        )
         held = {head: Edit(node, self._less.cumsum(1) != 0, "replace", values[node]) for head, node in heads.items()}
         sets = [list(held.values()), *([held[head]] for head in _held_apart(self._design))]
         states = self._runner.read(self._prompt, [edits for own in sets for edits in (own, [suppression, *own])])
-        return states[2::2] - states[1::2]
+        changes, read = states[2::2] - states[1::2], self._design.down.site
+        if read.point == "raw_z":  # It lies before the norm, after which heads are held.
+            by_head = changes.unflatten(-1, (self._runner.model.anatomy[read.layer].n_heads, -1))
+            for change, own in zip(
+                by_head, [list(heads), *([head] for head in _held_apart(self._design))], strict=True
+            ):
+                change[:, [number for layer, number in own if layer == read.layer]] = 0
+        return changes
 
 
 def _drops(
@@ -127,8 +142,8 @@ def _drops(
     """For each prompt, the downstream unit in the first state, and its drop in each of the others."""
     rows = [prompt.tokens[: prompt.read_positions[-1] + 1] for prompt in prompts]
     sae, totals = runner.saes[design.down.sae], []
-    for prompt, clean in zip(prompts, runner.outputs(rows, design.up.layer), strict=True):
-        parts = states_of(_Trial(runner, design, prompt, clean)).split(ENCODED_TOGETHER)
+    for prompt, start in zip(prompts, runner.starts(rows, design.up.site), strict=True):
+        parts = states_of(_Trial(runner, design, prompt, start)).split(ENCODED_TOGETHER)
         totals.append(torch.cat([sae.unit_activation(part, design.down.indices).sum(-1) for part in parts]))
         progress(len(totals) / len(prompts))
     values = torch.stack(totals).cpu().numpy().astype(np.float64)

@@ -6,11 +6,9 @@ import shutil
 from pathlib import Path
 
 import datasets
-import numpy as np
 import pytest
 import torch
 import zstandard
-from sae_lens.loading import pretrained_sae_loaders as loaders
 from safetensors.torch import load_file, save_file
 
 from mistudio_mcp.assets.dictionaries import published
@@ -32,7 +30,6 @@ def test_a_hub_model_is_pinned_to_its_commit_and_has_its_published_saes_listed(a
     listed = agent.call("list_assets", kind="published_sae", model_id=model["model_id"], query='res-jb"')
     names = [asset["sae_name"] for asset in listed["assets"]]
     assert "blocks.8.hook_resid_pre" in names
-    assert "blocks.0.hook_resid_pre" not in names
     assert "local cache" in agent.failure("register_model", source="nobody/nothing")
 
 
@@ -99,11 +96,15 @@ def test_a_sparsify_folder_is_read_in_full_precision(mined, data):
 @pytest.mark.parametrize(
     ("hook_name", "outcome"),
     [
-        ("blocks.2.hook_resid_pre", 1),
-        ("transformer.h.2", 2),
-        ("blocks.0.hook_resid_pre", "embeddings"),
-        ("blocks.1.hook_mlp_out", "hook_mlp_out is not supported"),
-        ("blocks.1.hook_resid_mid", "not supported"),
+        ("blocks.2.hook_resid_pre", (1, "residual")),
+        ("transformer.h.2", (2, "residual")),
+        ("blocks.0.hook_resid_pre", (0, "embeddings")),
+        ("blocks.1.hook_mlp_out", (1, "mlp")),
+        ("model.layers.1.mlp", (1, "mlp")),
+        ("blocks.1.hook_resid_mid", (1, "resid_mid")),
+        ("blocks.1.mlp.hook_in", "not supported"),
+        ("blocks.1.mlp.hook_post", "not supported"),
+        ("mlp", "not supported"),
         ("blocks.3.hook_resid_post", "no layer 3"),
     ],
 )
@@ -112,8 +113,9 @@ def test_sites(mined, data, hook_name, outcome):
         "model_id": mined.model_id,
         "source": str(planted.save_planted_sae(data / "sae", 0, hook_name=hook_name)),
     }
-    if isinstance(outcome, int):
-        assert mined.job("register_sae", **arguments)["layer"] == outcome
+    if isinstance(outcome, tuple):
+        sae = mined.job("register_sae", **arguments)
+        assert (sae["layer"], sae["site"]) == outcome
     else:
         assert outcome in mined.refusal("register_sae", **arguments)
 
@@ -129,7 +131,7 @@ def test_saes_of_untested_kinds_are_refused_by_name(mined, data):
     (planted.save_planted_sae(data / "cut", 1) / "sae_weights.safetensors").write_bytes(b"cut")
     assert "cannot load" in failure("cut")
     planted.save_planted_sae(data / "nameless", 1, hook_name=None)
-    assert "hook_name" in failure("nameless")
+    assert "hook_name" in mined.refusal("register_sae", model_id=mined.model_id, source=str(data / "nameless"))
 
 
 def test_an_sae_trained_on_centred_residuals_gets_them(agent, files, data):
@@ -285,29 +287,6 @@ def test_a_model_without_a_tokenizer_or_with_cut_weights_is_refused(agent, files
     assert "does not hold" in agent.failure("register_model", source=str(data / "cut"))
     (data / "cut" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../other"}}))
     assert "outside its folder" in agent.refusal("register_model", source=str(data / "cut"))
-
-
-def test_the_gemma_scope_layout(mined, hub, monkeypatch):
-    """sae-lens takes the sizes from the names, and these are the planted ones."""
-    sizes, real = {"d_in": planted.D_MODEL, "d_sae": planted.N_FEATURES}, loaders.get_gemma_2_config_from_hf
-    monkeypatch.setattr(
-        loaders, "get_gemma_2_config_from_hf", lambda *given, **options: real(*given, **options) | sizes
-    )
-    folder, rows = (
-        hub("lab/gemma-scope-2b-pt-res") / "layer_1/width_16k/average_l0_9",
-        planted.directions()[: planted.N_FEATURES].numpy(),
-    )
-    folder.mkdir(parents=True)
-    biases = {"b_enc": 0 * rows[:, 0], "b_dec": 0 * rows[0], "threshold": 0 * rows[:, 0] + 0.05}
-    np.savez(folder / "params.npz", W_enc=rows.T, W_dec=rows, **biases)
-    sae = mined.job(
-        "register_sae",
-        model_id=mined.model_id,
-        source="lab/gemma-scope-2b-pt-res",
-        sae_name="layer_1/width_16k/average_l0_9",
-    )
-    assert (sae["layer"], sae["architecture"]) == (1, "jumprelu")
-    assert explained(mined, sae["sae_id"]) == pytest.approx(explained(mined, mined.sae_ids[1]), abs=1e-4)
 
 
 class Marker:

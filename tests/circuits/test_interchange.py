@@ -336,10 +336,7 @@ def test_a_broken_document_gets_the_field_and_the_rule_and_changes_nothing(mined
         (broken("name", None), "`name`: Field required"),
         (broken("schema_version", "2"), "`schema_version`"),
         (broken("kind", "other"), "`kind`"),
-        (
-            broken("members.0.feature.strength", 301),
-            "`members.0.feature.strength`: Input should be less than or equal to 300",
-        ),
+        (broken("members.0.feature.strength", 301), "feature 3 has the `strength` 301, and the most is 300"),
         (broken("members.1.feature", None), "`members.1`: a feature_ref needs `feature`"),
         (broken("members.1.layer", 1), "`members.1` repeats 1:3"),
         (broken("members", crowded), "21 features at layer 1, and the most is 20"),

@@ -15,6 +15,7 @@ from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.graph.sites import EMBEDDINGS, Site
 from tests.support import families, planted
 from tests.support.agent import in_process
+from tests.support.families import texts
 from tests.support.obvious import PlainModel, PlainSae, PlainWrites
 
 UP, DOWN = 0, 3
@@ -24,11 +25,6 @@ CPU = torch.device("cpu")
 @pytest.fixture(scope="module", params=families.CONFIGS)
 def folder(request, tmp_path_factory):
     return families.save_family(tmp_path_factory.mktemp("family") / request.param, request.param)
-
-
-def texts(n, seed, lengths):
-    rng = np.random.default_rng(seed)
-    return [" ".join(rng.choice(families.WORDS, rng.integers(*lengths))) for _ in range(n)]
 
 
 class Tour:

@@ -8,6 +8,7 @@ from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.runner import Runner
 from tests.support import planted
 from tests.support.agent import in_process
+from tests.support.paths import clean_outputs
 from tests.support.pipeline import leaves, run_every_job
 from tests.support.planted import PROMPTS
 
@@ -42,7 +43,7 @@ def test_blocks_spread_over_devices_give_the_same_residuals(tmp_path, family, la
     on_cpu = LanguageModel(folder, "float32", torch.device("cpu"))
     device_map = {"": 0, f"{on_cpu.blocks_path}.3": last_block, on_cpu._bridge.ln_final.name: last_block}
     spread = LanguageModel(folder, "float32", torch.device("cuda:0"), device_map)
-    for expected, found in zip(*(Runner(model).outputs(PROMPTS, 3) for model in (on_cpu, spread)), strict=True):
+    for expected, found in zip(*(clean_outputs(Runner(model), PROMPTS, 3) for model in (on_cpu, spread)), strict=True):
         assert torch.allclose(found.cpu(), expected, atol=1e-3)
     assert torch.allclose(spread.unembedding().cpu(), on_cpu.unembedding(), atol=1e-3)
 

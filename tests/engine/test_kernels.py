@@ -56,7 +56,7 @@ def test_the_least_recently_used_goes_when_the_budget_is_full_but_not_within_a_j
 
     def job(*numbers):
         residents.begin_job(lambda _: None)
-        return [residents.sae(str(n), files.saes[n], centered=False) for n in numbers]
+        return [residents.sae(str(n), files.saes[n], centered=False, mlp_input=None) for n in numbers]
 
     first, second = job(0, 1)
     assert job(0) == [first]

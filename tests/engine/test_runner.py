@@ -15,6 +15,7 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.sites import Site
 from tests.support import planted
 from tests.support.obvious import PlainModel
+from tests.support.paths import clean_outputs
 from tests.support.planted import PROMPTS
 
 
@@ -26,7 +27,7 @@ def models(request, tmp_path_factory):
 
 def test_a_ragged_batch_equals_single_prompts_and_the_last_layer_is_before_the_final_norm(models):
     for layer in range(4):
-        for prompt, clean in zip(PROMPTS, Runner(models[0]).outputs(PROMPTS, layer), strict=True):
+        for prompt, clean in zip(PROMPTS, clean_outputs(Runner(models[0]), PROMPTS, layer), strict=True):
             assert torch.allclose(clean, models[1].residuals(prompt)[layer], atol=1e-4)
 
 
@@ -40,7 +41,7 @@ def edit_at(layer, positions, operation, vectors):
 def test_interventions_equal_plain_hooks_and_leave_the_cache_alone(models, batch_tokens):
     runner, prompt = Runner(models[0]), PROMPTS[2]
     runner.batch_tokens = batch_tokens
-    (clean,) = runner.outputs([prompt], 0)
+    (clean,) = clean_outputs(runner, [prompt], 0)
     before = clean.clone()
     vectors = torch.randn(2, planted.RANDOM_WIDTH, generator=torch.Generator().manual_seed(0))
     at = (torch.tensor([2, 9]),)
@@ -61,7 +62,7 @@ def test_interventions_equal_plain_hooks_and_leave_the_cache_alone(models, batch
 
 def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
     runner, computed = Runner(models[0]), []
-    known = 1, runner.outputs([PROMPTS[2]], 1)
+    known = 1, clean_outputs(runner, [PROMPTS[2]], 1)
     handles = [
         block.mlp.register_forward_hook(lambda _m, _i, output, n=n: computed.append((n, output.shape[1])))
         for n, block in enumerate(models[0].blocks)
@@ -74,7 +75,7 @@ def test_only_the_blocks_between_the_edit_and_the_read_are_computed(models):
 
 def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(models, monkeypatch):
     runner, run = Runner(models[0]), models[0].run
-    expected = runner.outputs(PROMPTS, 2)
+    expected = clean_outputs(runner, PROMPTS, 2)
     one, variants = Prompts([PROMPTS[2]], 2, [[29]]), [[edit_at(0, [0], "add", n)] for n in range(5)]
     readings = runner.read(one, variants)
 
@@ -87,12 +88,12 @@ def test_running_out_of_memory_halves_the_batch_and_fails_clearly_at_one_item(mo
         return limited_run
 
     monkeypatch.setattr(models[0], "run", limited(40))
-    for clean, reference in zip(runner.outputs(PROMPTS, 2), expected, strict=True):
+    for clean, reference in zip(clean_outputs(runner, PROMPTS, 2), expected, strict=True):
         assert torch.allclose(clean, reference, atol=1e-4)
     assert torch.allclose(Runner(models[0]).read(one, variants), readings, atol=1e-4)
     monkeypatch.setattr(models[0], "run", limited(20))
     with pytest.raises(Refusal, match="30 tokens does not fit"):
-        runner.outputs(PROMPTS, 2)
+        clean_outputs(runner, PROMPTS, 2)
 
 
 def test_an_mlp_that_adds_the_residual_itself_is_edited_before_it_does(tmp_path):

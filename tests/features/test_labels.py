@@ -119,4 +119,4 @@ def test_a_repeated_phrase_does_not_name_a_feature_that_follows_context(tmp_path
     assert (inside["follows"], inside["preceded_by"][0]) == ("context", "1")
     assert (word["follows"], word["top_tokens"]) == ("token", ["6", "5"])
     assert (both["follows"], both["top_tokens"], both["preceded_by"][0]) == ("token in context", ["5"], "1")
-    assert not {"2", "3", "4"} & set(inside["top_tokens"][:1])
+    assert not {"2", "3", "4"} & set(inside["top_tokens"])

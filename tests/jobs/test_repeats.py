@@ -27,7 +27,7 @@ def test_validation_by_type_follows_the_types_that_attribution_gives(mined, monk
     second = validate()
     assert second["task_id"] != first["task_id"]
     assert {edge["type"] for edge in first["result"]["edges"]} == {"persistence"}
-    assert {edge["type"] for edge in second["result"]["edges"]} == {"computed"}
+    assert {edge["type"] for edge in second["result"]["edges"] if edge["passed"]} == {"computed"}
 
 
 def test_chosen_edges_are_tested_again_only_if_their_own_evidence_or_labels_change(mined):

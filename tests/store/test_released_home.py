@@ -67,6 +67,8 @@ def assert_same_replies(agent, released):
     gaps = [
         gap for now, then in zip(answers, replies, strict=True) for gap in missing(now, then["result"], then["tool"])
     ]
+    # A type that only the weights suggest has moved to `type_guess`.
+    gaps = [gap for gap in gaps if not (gap[0].endswith(".type") and gap[1] is None)]
     # One circuit passed on a corpus, and then failed on a behaviour. It now shows the test that earned its rung.
     assert not [gap for gap in gaps if ".faithfulness." not in gap[0]]
     assert [gap[1:] for gap in gaps if gap[0].endswith(".passed")] == [(True, False)] * 2

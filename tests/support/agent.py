@@ -71,7 +71,7 @@ class Agent:
 
     def job(self, tool, /, **arguments):
         task = self.finish(self.call(tool, **arguments))
-        assert task["status"] == "completed", task
+        assert task["status"] == "completed", task["error"]
         return task["result"]
 
     def refusal(self, tool, /, **arguments):

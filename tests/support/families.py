@@ -1,5 +1,6 @@
 """A tiny random model of each family, saved as its publisher saves it."""
 
+import numpy as np
 import torch
 import transformers as hf
 from tokenizers import ByteLevelBPETokenizer
@@ -76,3 +77,8 @@ def save_family(folder, family):
     model.save_pretrained(folder)
     save_byte_tokenizer(folder)
     return folder
+
+
+def texts(n, seed, lengths):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS, rng.integers(*lengths))) for _ in range(n)]

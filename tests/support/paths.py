@@ -7,6 +7,7 @@ from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.graph.nodes import parse_node
+from mistudio_mcp.graph.sites import Site
 from tests.support.obvious import PlainModel, PlainPaths, PlainWrites
 
 
@@ -37,3 +38,7 @@ def patched_paths(folder, prompts, donors, paths, first_token=1):
         change = (writes.written(donors, source) - writes.written(prompts, source)) * where[..., None]
         expected.append(PlainPaths(plain).logits(prompts, reader, port, change) - writes.logits(prompts))
     return ours[1:] - ours[0], torch.stack(expected)
+
+
+def clean_outputs(runner, rows, layer):
+    return [start.output for start in runner.starts(rows, Site(layer))]

@@ -1,165 +1,118 @@
-"""Loading an SAE through sae-lens, and storing a copy of it in the home."""
+"""Registering published dictionaries. What a configuration rules out is refused before the weights are fetched."""
 
-import hashlib
-from glob import escape
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
-import numpy as np
-import torch
 from sae_lens import SAE
-from sae_lens.loading.pretrained_sae_loaders import NAMED_PRETRAINED_SAE_LOADERS, sparsify_disk_loader
-from safetensors import SafetensorError
+from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting, load_sae_config_from_huggingface
 
-from mistudio_mcp.assets.dictionaries.hooks import layer_of, require_width
-from mistudio_mcp.assets.dictionaries.published import releases
+from mistudio_mcp.assets.dictionaries.hooks import hook_of
+from mistudio_mcp.assets.dictionaries.layouts import Outline, sae_lens_outline
+from mistudio_mcp.assets.dictionaries.placing import Placer
+from mistudio_mcp.assets.dictionaries.published import SET_LOADER, entry_of, releases, same_model_name
 from mistudio_mcp.assets.dictionaries.schemas import RegisteredSae, RegisterSae, SaeSummary
-from mistudio_mcp.assets.dictionaries.sources import SPARSIFY_WEIGHTS, SaeSource, find_source, sae_files
-from mistudio_mcp.assets.hub import download, hub_access
-from mistudio_mcp.engine.sae import ARCHITECTURES, NORMALIZATIONS, SaeAdapter, without_loading_advice
+from mistudio_mcp.assets.dictionaries.sources import (
+    SaeSource,
+    check_outline,
+    fetch_outlines,
+    fetch_weights,
+    find_source,
+)
+from mistudio_mcp.assets.dictionaries.storing import stage
+from mistudio_mcp.assets.dictionaries.weights import load_weights, reading, require_tested
+from mistudio_mcp.assets.hub import hub_access
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.graph.evidence import describe_failure
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json, digest, recorded
-from mistudio_mcp.store.files import require_disk_space, stamp
-from mistudio_mcp.store.records import ModelRecord, SaeRecord, new_id
+from mistudio_mcp.schema import Json, recorded
+from mistudio_mcp.store.files import stamp
+from mistudio_mcp.store.records import ModelRecord, SaeRecord
 
-# Formats for which sae-lens has a hub loader only, by the name of their weights.
-_HUB_LOADERS = {"params.npz": "gemma_2", "ae.pt": "dictionary_learning_1"}
+_READ_HERE = ("gemma_3", "dictionary_learning_1", SET_LOADER)
+"""sae-lens's loaders of these need the network even for cached files, mistake the site, or take one layer at a time."""
 
 
 def register(job: Job, arguments: RegisterSae) -> RegisteredSae:
     model = job.catalog.get(ModelRecord, arguments.model_id)
-    source = find_source(job.workspace, arguments, model)
-    job.progress(0.1, "Loading the SAE.")
-    source_files = stamp(source.files)
-    sae = _load(source)
-    if arguments.hook_name:
-        sae.cfg.metadata.hook_name = arguments.hook_name
-    job.progress(0.7, "Storing the SAE.")
-    record = stage(job, sae, model, recorded(arguments), source, arguments.centered)
-    record.source_files = source_files
+    source, placer = find_source(job.workspace, arguments, model), Placer(job, model)
+    job.progress(0.02, "Reading the configuration.")
+    outlines, load = _open(source, arguments.hook_name, model)
+    for outline in outlines:
+        check_outline(outline, model)
+    sites = [placer.sites(outline) for outline in outlines]
+    staged, notes = list[SaeRecord](), list[str | None]()
+    for number, outline in enumerate(outlines):
+        job.progress(0.1 + 0.85 * number / len(outlines), f"Loading {outline.member or 'the SAE'}.")
+        source_files = stamp(source.files([outline]))
+        with reading(source.source):
+            sae = load(outline)
+        if sae is None:
+            notes.append(f"The set has no {outline.member}.")
+            continue
+        placement, metadata = placer.place(sae, sites[number], arguments.centered), sae.cfg.metadata
+        metadata.hook_name = outline.hooks[0] if outline.sae_lens else arguments.hook_name or hook_of(placement.site)
+        name = outline.member or source.name
+        staged.append(stage(job, sae, placer, placement, recorded(arguments), source.source, name))
+        staged[-1].source_files = source_files
+        notes += [placement.note, _other_model(metadata.to_dict(), model)]
+    if not staged:
+        raise Refusal(f"{source.source} has no SAE at {source.name or 'its top level'}: its weights are not there.")
 
     job.seal()
     replaces = []
-    for known in job.catalog.find(SaeRecord, model_id=model.id, source=source.source, sae_name=source.name):
-        if known.id != record.id:
-            replaces.append(known.id)
-            job.catalog.put(known.model_copy(update={"replaced_by": record.id}))
-    job.keep(record)
+    for record in staged:
+        for known in job.catalog.find(SaeRecord, model_id=model.id, source=record.source, sae_name=record.sae_name):
+            if known.id != record.id:
+                replaces.append(known.id)
+                job.catalog.put(known.model_copy(update={"replaced_by": record.id}))
+        job.keep(record)
     return RegisteredSae(
-        **SaeSummary.fields_of(record),
+        **SaeSummary.fields_of(staged[0]),
+        saes=[SaeSummary(**SaeSummary.fields_of(record)) for record in staged] if len(outlines) > 1 else None,
         replaces=replaces,
-        next="start_circuit_capture, once there is a dataset and, for edges, an SAE on another layer.",
+        notes=list(dict.fromkeys(filter(None, notes))),
+        next="start_circuit_capture, once there is a dataset and, for edges, a dictionary at another site.",
     )
 
 
-def stage(
-    job: Job, sae: Any, model: ModelRecord, arguments: Json, source: SaeSource | None, centered: bool | None
-) -> SaeRecord:
-    """Checks an SAE and writes its files for `job.keep`. One that is already known keeps its id."""
-    _refuse_untested_kinds(sae)
-    require_width(sae.cfg.d_in, model)
-    metadata = sae.cfg.metadata
-    if centered is None:
-        # transformer-lens ignores center_writing_weights where the model uses RMSNorm.
-        asked = (metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights")
-        centered = bool(asked) and model.has_layer_norm
-    behaviour: Json = {
-        "layer": layer_of(metadata.hook_name, model),
-        "architecture": sae.cfg.architecture(),
-        "normalization": sae.cfg.normalize_activations,
-        "centered": centered,
-        "prepend_bos": metadata.prepend_bos is not False,
-        "context_size": metadata.context_size,
-    }
-    record = SaeRecord(
-        id=new_id("sae"),
-        arguments=arguments,
-        model_id=model.id,
-        source=source.source if source else None,
-        sae_name=source.name if source else None,
-        source_files=[],
-        files=[],
-        fingerprint=_fingerprint(sae, behaviour),
-        hook_name=metadata.hook_name,
-        n_features=sae.cfg.d_sae,
-        trained_on=metadata.model_name,
-        neuronpedia_id=metadata.neuronpedia_id,
-        **behaviour,
+def _open(source: SaeSource, hook_name: str | None, model: ModelRecord) -> tuple[list[Outline], Callable[..., Any]]:
+    """The outlines, and what loads each. That gives None where the weights are missing."""
+    if source.is_release and releases()[source.source].get("conversion_func") not in _READ_HERE:
+        with reading(source.source), hub_access(source.source):
+            config = load_sae_config_from_huggingface(source.source, str(source.name))
+        require_tested(config, is_folded_on_loading="norm_scaling_factor" in entry_of(source.source, source.name))
+        return [sae_lens_outline(config, "", hook_name)], lambda _: _load_release(source)
+    root, outlines = (None, source.outlines) if source.outlines else fetch_outlines(source, hook_name, model)
+    if outlines[0].sae_lens:
+        with reading(source.source):
+            require_tested(handle_config_defaulting(outlines[0].sae_lens))
+    return outlines, partial(_load_file, source, root)
+
+
+def _load_release(source: SaeSource) -> Any:
+    with hub_access(source.source):
+        return SAE.from_pretrained(source.source, str(source.name))
+
+
+def _load_file(source: SaeSource, root: Path | None, outline: Outline) -> Any:
+    path = fetch_weights(source, root, outline)
+    return load_weights(path, outline) if path.is_file() else None
+
+
+def _other_model(metadata: Json, model: ModelRecord) -> str | None:
+    options = metadata.get("model_from_pretrained_kwargs") or {}
+    step = options.get("checkpoint_value")
+    stated = options.get("revision") or ("main" if step is None else f"step{step}")
+    own = model.arguments.get("revision") or "main"
+    name = metadata.get("model_name")
+    if name and not same_model_name(name, model.source):
+        trained_on, used = name, model.source
+    elif name and stated not in (own, model.revision) and own != model.revision:
+        trained_on, used = f"{name} at {stated}", f"at {own}"
+    else:
+        return None
+    return (
+        f"It says that it was trained on {trained_on}, and model {model.id} is {used}. Unless those are the same "
+        "weights its features may mean something else here: check variance_explained in a capture's estimate."
     )
-    identity = record.model_dump(include={"model_id", "source", "sae_name", "fingerprint", *behaviour})
-    for known in job.catalog.find(SaeRecord, **identity):
-        record.id, record.created_at = known.id, known.created_at
-
-    folder = job.staging(record.id)
-    require_disk_space(folder, 12 * sae.W_dec.numel(), "Use a narrower SAE")
-    record.files = stamp(sae.save_model(folder))
-    adapter = SaeAdapter(sae, centered)
-    np.save(folder / "decoder.npy", adapter.decoder.half().contiguous().cpu().numpy())
-    np.save(folder / "encoder.npy", adapter.encoder().half().contiguous().cpu().numpy())
-    return record
-
-
-def _load(source: SaeSource) -> Any:
-    try:
-        with without_loading_advice():
-            if source.files:
-                return _load_folder(Path(source.source))
-            if source.source in releases():
-                with hub_access(source.source):
-                    return SAE.from_pretrained(source.source, source.name)
-            return _load_repository(source.source, source.name)
-    except UnpicklingError as error:
-        raise Refusal(
-            f"The weights of {source.source} hold objects other than tensors, which are never loaded."
-        ) from error
-    except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise Refusal(f"sae-lens cannot load {source.source}: {describe_failure(error)}") from error
-
-
-def _load_repository(repo: str, name: str | None) -> Any:
-    inside = f"{escape(name)}/" if name else ""
-    wanted = [inside + file for file in ("cfg.json", "sae*.safetensors", *_HUB_LOADERS)]
-    parent_config = Path(inside or "-").parent.joinpath("config.json").as_posix()
-    folder = download(repo, [*wanted, parent_config], []) / (name or "")
-    for weights, loader in _HUB_LOADERS.items():
-        if (folder / weights).exists():
-            with hub_access(repo):
-                return SAE.from_pretrained(repo, name, converter=NAMED_PRETRAINED_SAE_LOADERS[loader])
-    if not (folder / "cfg.json").exists():
-        raise Refusal(f"{repo} has no SAE at {name or 'its top level'}. Pass the SAE's folder as `sae_name`.")
-    return _load_folder(folder)
-
-
-def _load_folder(folder: Path) -> Any:
-    is_sparsify = sae_files(folder)[1].name == SPARSIFY_WEIGHTS
-    converter = {"converter": sparsify_disk_loader} if is_sparsify else {}
-    return SAE.load_from_disk(folder, dtype="float32", **converter)
-
-
-def _refuse_untested_kinds(sae: Any) -> None:
-    architecture, normalization = sae.cfg.architecture(), sae.cfg.normalize_activations
-    if architecture not in ARCHITECTURES:
-        raise Refusal(f"The {architecture} architecture is not supported. Use {', '.join(ARCHITECTURES)}.")
-    if normalization not in NORMALIZATIONS:
-        raise Refusal(
-            f"The SAE is marked {normalization}, so it needs statistics of its training data that it does "
-            "not hold. Fold them into the weights with sae-lens and register the result."
-        )
-    if not all(torch.isfinite(weights).all() for weights in sae.state_dict().values()):
-        raise Refusal("The SAE's weights hold NaN or infinity. Register another checkpoint.")
-
-
-def _fingerprint(sae: Any, behaviour: Json) -> str:
-    """Evidence hangs on this, so only what changes the activations of a given residual counts."""
-    weights = {
-        name: hashlib.sha256(tensor.contiguous().cpu().numpy()).hexdigest() for name, tensor in sae.state_dict().items()
-    }
-    options = [getattr(sae.cfg, key, None) for key in ("k", "rescale_acts_by_decoder_norm", "apply_b_dec_to_input")]
-    sees_mean = behaviour["normalization"] == "constant_norm_rescale" or (
-        behaviour["normalization"] == "none" and bool(sae.W_enc.sum(0).abs().max() > 1e-4 * sae.W_enc.abs().max())
-    )
-    kind = [behaviour[key] for key in ("layer", "architecture", "normalization")]
-    return digest(weights, kind, options, behaviour["centered"] and sees_mean)

@@ -7,11 +7,19 @@ from pathlib import Path
 
 import yaml
 
+from mistudio_mcp.assets.dictionaries.hooks import CROSS_LAYER, site_named
+from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.records import ModelRecord
 
-_NOT_RESIDUAL = re.compile(r"mlp|att|transcoder|clt|hook_z|resid_mid|embed|blocks\.0\.hook_resid_pre")
-_HUB_NAMES = {"gpt2-small": "gpt2", "mistral-7b": "mistral-7b-v0.1"}
+SET_LOADER = "mwhanna_transcoder"
+"""Of releases that circuit-tracer reads as one set."""
+_REFUSED_LOADERS = {
+    "mntss_clt_layer_transcoder": CROSS_LAYER,
+    "temporal": "Temporal SAEs are not supported: a feature's activation depends on the tokens before it.",
+    "befond": "BeFOND SAEs are not supported: their activations come from iterated inference, and no encoder.",
+}
+_HUB_NAMES = {"gpt2-small": "gpt2", "mistral-7b": "mistral-7b-v0.1", "gemma-3-270m-pt": "gemma-3-270m"}
 
 
 @cache
@@ -22,29 +30,45 @@ def releases() -> dict[str, Json]:
 
 
 def same_model_name(first: str, second: str) -> bool:
-    names = (re.split(r"[/\\]", name)[-1].lower() for name in (first, second))
+    names = (re.split(r"[/\\]", name)[-1].lower().replace("gemma-v3", "gemma-3") for name in (first, second))
     return len({_HUB_NAMES.get(name, name) for name in names}) == 1
 
 
+def why_refused(release: Json, sae_id: str) -> str | None:
+    """By its loader and its name alone. An id that begins with a hook can go on with a size or a trainer."""
+    if named := re.match(r"blocks\.\d+\.(\w+\.)?hook_[a-z]+(_[a-z]+)?", sae_id):
+        try:
+            site_named(named[0])
+        except Refusal as refusal:
+            return str(refusal)
+    return _REFUSED_LOADERS.get(release.get("conversion_func") or "")
+
+
 def published_saes(model: ModelRecord) -> list[Json]:
-    """Those whose names don't show them to be of a kind that is refused."""
     return [
         {"kind": "published_sae", "source": name, "sae_name": sae["id"], "l0": sae.get("l0")}
         for name, release in releases().items()
         if same_model_name(release["model"], model.source)
         for sae in release["saes"]
-        if not _NOT_RESIDUAL.search(f"{name} {sae['id']}")
+        if not why_refused(release, sae["id"])
     ]
 
 
-def as_release(source: str, sae_name: str | None) -> tuple[str, str] | None:
-    """The release and id of an SAE that is named by either, or by its repository and path.
+def entry_of(release: str, sae_id: str | None) -> Json:
+    return next((sae for sae in releases()[release]["saes"] if sae["id"] == sae_id), {})
+
+
+def as_release(source: str, sae_name: str | None) -> tuple[str, str | None] | None:
+    """The release and id of an SAE that is named by either, or by its repository and path. A whole set has no id.
 
     A repository's own files can lack what the directory knows, such as centring or a scale factor.
     """
     for name, release in releases().items():
         if source in (name, release["repo_id"]):
+            if not sae_name and release.get("conversion_func") == SET_LOADER:
+                return name, None
             for sae in release["saes"]:
-                if sae_name in (sae["id"], str(sae["path"])) or (not sae_name and len(release["saes"]) == 1):
+                is_only = len(release["saes"]) == 1 or release.get("conversion_func") in _REFUSED_LOADERS
+                if sae_name in (sae["id"], str(sae["path"])) or (not sae_name and is_only):
                     return name, sae["id"]
     return None

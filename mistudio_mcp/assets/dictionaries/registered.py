@@ -23,8 +23,8 @@ def admit(workspace: Workspace, arguments: RegisterSae) -> Admission:
     source = find_source(workspace, arguments, model)
     return Admission(
         [model.id],
-        [source.source, [signature(path) for path in source.files]],
-        lambda task: not why_outdated(workspace, workspace.catalog.get(SaeRecord, task.outputs[0])),
+        [source.source, [signature(path) for path in source.files(source.outlines)]],
+        lambda task: not any(why_outdated(workspace, workspace.catalog.get(SaeRecord, own)) for own in task.outputs),
     )
 
 
@@ -47,10 +47,11 @@ def load_sae(job: Job, sae: SaeRecord) -> "SaeAdapter":
             f"{folder / name} is missing or has changed since SAE {sae.id} was stored. "
             "Restore it, or register or train the SAE again."
         )
-    return job.device.sae(sae.fingerprint, folder, sae.centered)
+    return job.device.sae(sae.fingerprint, folder, sae.centered, sae.mlp_input)
 
 
 def directions(workspace: Workspace, sae: SaeRecord, side: Literal["encoder", "decoder"]) -> Array:
-    """One row a feature, memory-mapped, in half precision: for estimates that need no torch."""
+    """One row a feature, memory-mapped, in half precision: for estimates that need no torch. A decoder's rows
+    are as they reach the residual stream."""
     rows: Array = np.load(workspace.folder(sae) / f"{side}.npy", mmap_mode="r")
     return rows

@@ -1,5 +1,7 @@
 """Arguments and results of register_sae and train_sae."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Number, Result, Seed
@@ -12,31 +14,37 @@ class RegisterSae(Arguments):
     source: Name
     """A SAELens release (see list_assets kind="published_sae"), a hub repository, or a folder."""
     sae_name: Name | None = None
-    """Which SAE of the release, or which subfolder."""
+    """Which SAE of the release, or which subfolder or file. Leave it out for a whole set of transcoders."""
     hook_name: Name | None = None
     """Such as blocks.3.hook_resid_post. Only needed when the SAE's configuration names no hook."""
     centered: bool | None = None
-    """Whether it was trained on residuals minus their mean. Default: as its configuration says."""
+    """Whether it was trained on residuals minus their mean. Default: as configured, or else measured."""
 
 
 class SaeSummary(Model):
     sae_id: str
     """Pass this to start_circuit_capture."""
     layer: int
-    """The block whose output it reads."""
+    """The block that it is in, or whose output it reads."""
+    site: str
+    """residual, resid_mid, embeddings, attention, hook_z, mlp or transcoder."""
     hook_name: str
     """The site as the SAE names it."""
     n_features: int
     """The size of its dictionary."""
     architecture: str
-    """standard, gated, jumprelu or topk."""
+    """standard, gated, jumprelu, topk, or a transcoder of such a kind."""
 
     @staticmethod
     def fields_of(sae: SaeRecord) -> Json:
-        return {"sae_id": sae.id, **sae.model_dump(include=set(SaeSummary.model_fields))}
+        return {"sae_id": sae.id, "site": sae.site.kind, **sae.model_dump(include=set(SaeSummary.model_fields))}
 
 
 class RegisteredSae(Result, SaeSummary):
+    saes: list[SaeSummary] | None
+    """All the transcoders of a set. The other keys describe the first."""
+    notes: list[str]
+    """What was measured since its files leave it open, and whether it names another model."""
     replaces: list[str]
     """Earlier SAEs from the same source with other weights. Their captures are now stale."""
 
@@ -46,8 +54,10 @@ class TrainSae(Arguments):
     """From register_model."""
     dataset_id: Id
     """From register_dataset. A tenth of its documents is kept back to measure the SAEs."""
-    layers: list[Index] = Field(min_length=1, max_length=32)
-    """One TopK SAE is trained on the output of each of these blocks."""
+    layers: list[Index] = Field(min_length=1, max_length=128)
+    """One TopK dictionary is trained for each of these blocks."""
+    site: Literal["residual", "mlp", "attention", "transcoder"] = "residual"
+    """The output of the block, its MLP or its attention; or from the MLP's input to its output."""
     n_features: int | None = Field(default=None, ge=2, le=262_144)
     """Default: 4 times d_model."""
     k: int = Field(default=24, ge=1, le=1024)

@@ -1,32 +1,30 @@
-"""Training TopK SAEs with sae-lens's trainer.
+"""Training TopK SAEs and transcoders.
 
 1. Tokenise shuffled documents into windows, and keep a tenth of the documents back.
-2. Run the model once, and write each layer's residuals to scratch files.
-3. Train each layer on random rows, leaving out special and outlier tokens as captures do.
-4. Measure each SAE on the documents kept back.
+2. Run the model once, and write each site's activations to scratch files.
+3. Train each on random rows, leaving out special and outlier tokens as captures do.
+4. Measure each on the documents kept back.
 """
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from sae_lens import SAE, TopKTrainingSAE, TopKTrainingSAEConfig
-from sae_lens.config import LoggingConfig, SAETrainerConfig
-from sae_lens.saes.sae import SAEMetadata
-from sae_lens.training.sae_trainer import SAETrainer
 
 from mistudio_mcp.assets.corpora.datasets import read_documents
-from mistudio_mcp.assets.dictionaries.importing import stage
+from mistudio_mcp.assets.dictionaries.hooks import hook_of
+from mistudio_mcp.assets.dictionaries.placing import Placement, Placer
 from mistudio_mcp.assets.dictionaries.schemas import SaeSummary, TrainedSae, TrainedSaes, TrainSae
-from mistudio_mcp.assets.dictionaries.training import BATCH_TOKENS, default_steps, width
-from mistudio_mcp.assets.models.registration import load_model
+from mistudio_mcp.assets.dictionaries.storing import stage
+from mistudio_mcp.assets.dictionaries.topk import Pair, fit
+from mistudio_mcp.assets.dictionaries.training import BATCH_TOKENS, default_steps, sites_of, width
+from mistudio_mcp.assets.dictionaries.weights import assemble
 from mistudio_mcp.engine.devices import require_memory
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sae import SaeAdapter, outlier_norm
+from mistudio_mcp.engine.sae import SaeAdapter, gauge_norms, outlier_norm
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.jobs.job import Job
@@ -37,16 +35,15 @@ from mistudio_mcp.store.records import DatasetRecord, ModelRecord
 CONTEXT_TOKENS = 128
 MAX_UNSEEN_TOKENS = 50_000
 MIN_TOKENS = 200
-LEARNING_RATE = 2e-3
+SAMPLE_TOKENS = 8192
 
 
-class Residuals:
-    """One layer's residuals in a scratch file, one row a token."""
+class Activations:
+    """One site's activations in a scratch file, one row a token, and the norms that show outliers."""
 
-    def __init__(self, path: Path, d_model: int) -> None:
-        self.rows = np.memmap(path, np.float32, "r").reshape(-1, d_model)
-        blocks = (self.rows[start : start + 8192] for start in range(0, len(self.rows), 8192))
-        self.norms = np.concatenate([np.linalg.norm(block, axis=1) for block in blocks])
+    def __init__(self, path: Path, width: int) -> None:
+        self.rows = np.memmap(path, np.float32, "r").reshape(-1, width)
+        self.norms = np.fromfile(path.with_suffix(".norms"), np.float32)
 
     def below(self, norm: float) -> Array:
         return np.flatnonzero(self.norms <= norm)
@@ -55,40 +52,33 @@ class Residuals:
 def train(job: Job, arguments: TrainSae) -> TrainedSaes:
     record = job.catalog.get(ModelRecord, arguments.model_id)
     job.progress(0.01, "Loading the model.")
-    model = load_model(job, record)
-    n_features, layers = width(arguments, record), sorted(arguments.layers)
-    needed = 4 * n_features * (10 * model.d_model + 8 * BATCH_TOKENS)
+    placer, sites = Placer(job, record), sites_of(arguments)
+    model, n_features = placer.model, width(arguments, record)
+    needed = 4 * n_features * (12 * model.d_model + 2 * BATCH_TOKENS)
     require_memory(model.device, needed, "Training", "Lower n_features.")
     context = min(CONTEXT_TOKENS, model.context_size)
     seen_text, unseen_text = _split_text(job, model, arguments, context)
     n_tokens = sum(map(len, [*seen_text, *unseen_text]))
-    require_disk_space(job.scratch, 4 * n_tokens * model.d_model * len(layers), "Lower max_tokens")
-    seen = _record(model, seen_text, layers, job.scratch / "seen", job.phase(0.03, 0.25, "Running the model."))
-    unseen = _record(model, unseen_text, layers, job.scratch / "unseen", job.phase(0.25, 0.28, "Running the model."))
+    require_disk_space(job.scratch, 4 * n_tokens * sum(map(model.width_at, sites)), "Lower max_tokens")
+    seen = _record(model, seen_text, sites, job.scratch / "seen", job.phase(0.03, 0.35, "Running the model."))
+    unseen = _record(model, unseen_text, sites, job.scratch / "unseen", job.phase(0.35, 0.4, "Running the model."))
 
     staged, results = [], []
-    for number, layer in enumerate(layers):
-        start, end = (0.28 + 0.7 * done / len(layers) for done in (number, number + 1))
-        limit = outlier_norm(torch.from_numpy(seen[layer].norms))
-        config = TopKTrainingSAEConfig(
-            d_in=model.d_model,
-            d_sae=n_features,
-            k=arguments.k,
-            normalize_activations="expected_average_only_in",
-            metadata=SAEMetadata(
-                model_name=record.source,
-                hook_name=f"blocks.{layer}.hook_resid_post",
-                context_size=context,
-                prepend_bos=bool(model.prefix(prepend_bos=True)),
-            ),
-        )
-        progress = job.phase(start, end, f"Training the SAE for layer {layer}.")
-        _fit(config, seen[layer], limit, arguments, model.device, progress).save_inference_model(
-            job.scratch / f"trained-{layer}"
-        )
-        sae = SAE.load_from_disk(job.scratch / f"trained-{layer}")
-        staged.append(stage(job, sae, record, recorded(arguments), source=None, centered=False))
-        quality = _measure(SaeAdapter(sae.to(model.device), centered=False), unseen[layer], limit)
+    for number, site in enumerate(sites):
+        start, end = (0.4 + 0.58 * done / len(sites) for done in (number, number + 1))
+        limit = outlier_norm(torch.from_numpy(seen[site].norms))
+        progress = job.phase(start, end, f"Training layer {site.layer}.")
+        tensors = _fit(seen[site], limit, n_features, arguments, model, progress)
+        metadata = {
+            "model_name": record.source,
+            "hook_name": hook_of(site),
+            **({"hook_name_out": hook_of(Site(site.layer, site.point))} if site.mlp_input else {}),
+            "context_size": context,
+            "prepend_bos": bool(model.prefix(prepend_bos=True)),
+        }
+        sae = assemble({name: own.cpu() for name, own in tensors.items()}, metadata, bool(site.mlp_input), arguments.k)
+        staged.append(stage(job, sae, placer, Placement(site, centered=False), recorded(arguments)))
+        quality = _measure(SaeAdapter(sae.to(model.device), False, site.mlp_input), unseen[site], limit)
         results.append(TrainedSae(**SaeSummary.fields_of(staged[-1]), **quality))
 
     for sae_record in staged:
@@ -96,8 +86,8 @@ def train(job: Job, arguments: TrainSae) -> TrainedSaes:
     layers_argument = [{"sae_id": sae.sae_id} for sae in results]
     return TrainedSaes(
         saes=results,
-        n_training_tokens=len(seen[layers[0]].rows),
-        n_unseen_tokens=len(unseen[layers[0]].rows),
+        n_training_tokens=len(seen[sites[0]].rows),
+        n_unseen_tokens=len(unseen[sites[0]].rows),
         next=call("start_circuit_capture", dataset_id=arguments.dataset_id, layers=layers_argument),
     )
 
@@ -134,73 +124,56 @@ def _split_text(job: Job, model: LanguageModel, arguments: TrainSae, context: in
 
 
 def _record(
-    model: LanguageModel, windows: list[Array], layers: list[int], folder: Path, progress: Progress
-) -> dict[int, Residuals]:
+    model: LanguageModel, windows: list[Array], sites: list[Site], folder: Path, progress: Progress
+) -> dict[Site, Activations]:
     folder.mkdir()
-    runner, done, sites = Runner(model), 0, [Site(layer) for layer in layers]
-    batches = runner.scan(Prompts(windows, layers[-1]), sites, lambda *both: (both[0], runner.ordinary_rows(*both)))
-    for batch, residuals in batches:
+    runner, done = Runner(model), 0
+    watched = list(dict.fromkeys([*sites, *(gauge for site in sites for gauge in site.gauges)]))
+    prompts = Prompts(windows, sites[-1].layer)
+    for batch, values in runner.scan(prompts, watched, lambda *both: (both[0], runner.ordinary_rows(*both))):
         for site in sites:
-            with (folder / str(site.layer)).open("ab") as file:
-                residuals[site].cpu().numpy().tofile(file)
+            for suffix, rows in (("", values[site]), (".norms", gauge_norms(site, values))):
+                with (folder / f"{site.layer}{suffix}").open("ab") as file:
+                    rows.float().cpu().numpy().tofile(file)
         done += len(batch.indices)
         progress(done / len(windows))
-    if not (folder / str(layers[0])).stat().st_size:
+    if not (folder / str(sites[0].layer)).stat().st_size:
         raise Refusal("The dataset has only special or unknown tokens for this model. Register other text.")
-    return {layer: Residuals(folder / str(layer), model.d_model) for layer in layers}
+    return {site: Activations(folder / str(site.layer), model.width_at(site)) for site in sites}
 
 
 def _fit(
-    config: Any, data: Residuals, limit: float, arguments: TrainSae, device: torch.device, report: Progress
-) -> Any:
+    data: Activations, limit: float, n_features: int, arguments: TrainSae, model: LanguageModel, report: Progress
+) -> dict[str, torch.Tensor]:
     usable = data.below(limit)
-    steps = arguments.steps or default_steps(len(usable))
     rng = np.random.default_rng([arguments.seed, 1])
 
-    def batches() -> Iterator[torch.Tensor]:
+    def pair(tokens: Array) -> Pair:
+        rows = torch.from_numpy(data.rows[tokens]).to(model.device)
+        return rows[:, : model.d_model], rows[:, -model.d_model :]
+
+    def batches() -> Iterator[Pair]:
         order = np.empty(0, np.int64)
-        for step in range(steps):
-            report(step / steps)
+        while True:
             while len(order) < BATCH_TOKENS:
                 order = np.concatenate([order, rng.permutation(usable)])
-            yield torch.from_numpy(data.rows[order[:BATCH_TOKENS]])
+            yield pair(order[:BATCH_TOKENS])
             order = order[BATCH_TOKENS:]
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(arguments.seed)
-        sae = TopKTrainingSAE(config)
-    scale = config.d_in**0.5 / float(data.norms[usable].mean())
-    sae.b_dec.data = torch.from_numpy(data.rows[rng.choice(usable, 8192)].mean(0) * scale)
-    trainer = SAETrainer(
-        SAETrainerConfig(
-            total_training_samples=steps * BATCH_TOKENS,
-            train_batch_size_samples=BATCH_TOKENS,
-            lr=LEARNING_RATE,
-            lr_end=LEARNING_RATE / 10,
-            lr_warm_up_steps=steps // 20,
-            lr_decay_steps=steps // 4,
-            dead_feature_window=200,
-            feature_sampling_window=steps + 1,
-            device=str(device),
-            logger=LoggingConfig(log_to_wandb=False),
-        ),
-        sae.to(device),
-        batches(),
-    )
-    trainer.activation_scaler.scaling_factor = scale
-    return trainer.fit()
+    sample = pair(np.resize(rng.permutation(usable), max(SAMPLE_TOKENS, n_features)))
+    return fit(sample, batches(), n_features, arguments.k, arguments.steps or default_steps(len(usable)), report)
 
 
-def _measure(sae: SaeAdapter, data: Residuals, limit: float) -> dict[str, float]:
+def _measure(sae: SaeAdapter, data: Activations, limit: float) -> dict[str, float]:
     rows = torch.from_numpy(data.rows[data.below(limit)])
-    fired = torch.zeros(sae.n_features)
+    fired, targets = torch.zeros(sae.n_features), sae.target(rows)
     squared_error = 0.0
     for batch in rows.split(2048):
         encoding = sae.encode(batch.to(sae.decoder.device))
         fired += torch.bincount(encoding.feature.cpu(), minlength=sae.n_features)
         squared_error += float(encoding.error.square().sum())
     return {
-        "variance_explained": 1 - squared_error / float((rows - rows.mean(0)).square().sum()),
+        "variance_explained": 1 - squared_error / max(1e-12, float((targets - targets.mean(0)).square().sum())),
         "l0": float(fired.sum()) / len(rows),
         "dead_fraction": float((fired == 0).float().mean()),
     }

@@ -3,11 +3,18 @@
 from mistudio_mcp.assets.dictionaries.hooks import require_layer
 from mistudio_mcp.assets.dictionaries.schemas import TrainSae
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.sites import Point, Site
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.store.records import DatasetRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace
 
 BATCH_TOKENS = 512
+_POINTS: dict[str, Point] = {
+    "residual": "resid_post",
+    "mlp": "mlp_out",
+    "attention": "attn_out",
+    "transcoder": "mlp_out",
+}
 
 
 def admit(workspace: Workspace, arguments: TrainSae) -> Admission:
@@ -21,6 +28,13 @@ def admit(workspace: Workspace, arguments: TrainSae) -> Admission:
     if dataset.n_documents < 2:
         raise Refusal("Training needs at least 2 documents, so that one can be kept back. Register more text.")
     return Admission([model.id, dataset.id])
+
+
+def sites_of(arguments: TrainSae) -> list[Site]:
+    point = _POINTS[arguments.site]
+    return [
+        Site(layer, point, "gained" if arguments.site == "transcoder" else None) for layer in sorted(arguments.layers)
+    ]
 
 
 def width(arguments: TrainSae, model: ModelRecord) -> int:

@@ -34,7 +34,7 @@ class Binding:
         for old in {member.node.dictionary for member in self._before.members if member.node.dictionary}:
             options = self.structure.dictionaries_on(old.site.layer)
             newcomers = [sae for sae in options if sae not in self._before.dictionaries_on(old.site.layer)]
-            heirs = [sae for sae in options if sae == old] or newcomers
+            heirs = [sae for sae in options if sae == old] or [s for s in newcomers if s.site == old.site] or newcomers
             new = self._successors[old.id] = heirs[0] if len(heirs) == 1 else old
             weights = old.fingerprint or (self._before.stated(old) or SaeRef()).fingerprint
             if new.fingerprint and not self._continues(weights, self.registered(new)):

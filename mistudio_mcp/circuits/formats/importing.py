@@ -1,6 +1,7 @@
 """Importing circuit definitions, MIB graphs, cluster definitions and cluster bundles."""
 
 import codecs
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic_core import from_json, to_json
@@ -16,7 +17,7 @@ from mistudio_mcp.circuits.schemas import CreateCircuit, ImportDefinition, Impor
 from mistudio_mcp.circuits.views import show
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.clusters import store_cluster
-from mistudio_mcp.features.interchange import ClusterBundle, ClusterDefinition, SaeRef, parse
+from mistudio_mcp.features.interchange import ClusterBundle, ClusterDefinition, PortableCluster, SaeRef, parse
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.labels import Labels
 from mistudio_mcp.store.records import BehaviorRecord, ClusterRecord, ModelRecord, SaeRecord
@@ -47,7 +48,7 @@ def import_definition(workspace: Workspace, arguments: ImportDefinition) -> Impo
     if kind == "mistudio.cluster-bundle":
         return _import_clusters(workspace, parse(ClusterBundle, document).definitions, arguments.sae_id, recorded)
     if kind == "mistudio.cluster-definition":
-        return _import_clusters(workspace, [parse(ClusterDefinition, document)], arguments.sae_id, recorded)
+        return _import_clusters(workspace, [parse(PortableCluster, document)], arguments.sae_id, recorded)
     if arguments.sae_id:
         raise Refusal("`sae_id` is for clusters. A circuit is bound afterwards, with update_circuit.")
     return _import_circuit(workspace, parse(CircuitDefinition, document), recorded)
@@ -112,7 +113,7 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
 
 
 def _import_clusters(
-    workspace: Workspace, definitions: list[ClusterDefinition], sae_id: str | None, arguments: Json
+    workspace: Workspace, definitions: Sequence[ClusterDefinition], sae_id: str | None, arguments: Json
 ) -> Imported:
     catalog = workspace.catalog
     chosen = catalog.get(SaeRecord, sae_id) if sae_id else None

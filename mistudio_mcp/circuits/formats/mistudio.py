@@ -9,7 +9,15 @@ from pydantic import Field, model_validator
 from mistudio_mcp.circuits.notes import Description, EdgeNotes
 from mistudio_mcp.circuits.structure import Connection, Member, MemberIndex, SaeEntry, Structure
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.features.interchange import MAX_FEATURES, DocumentPart, ProfileMember, ProfileMembers, SaeRef, parse
+from mistudio_mcp.features.interchange import (
+    MAX_FEATURES,
+    DocumentPart,
+    ProfileMember,
+    ProfileMembers,
+    SaeRef,
+    parse,
+    require_portable_strengths,
+)
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.schemas import NodeRef, reference
 from mistudio_mcp.schema import Index, Json
@@ -97,6 +105,7 @@ class CircuitDefinition(Description):
         for layer, count in Counter(sae.layer for sae in self.saes).items():
             if layer is not None and count > 1:
                 raise ValueError(f"`saes` has {count} entries for layer {layer}, and a layer has one SAE")
+        require_portable_strengths(feature for member in self.members for feature in member.features)
         features = {(member.layer, feature.feature_idx) for member in self.members for feature in member.features}
         for layer, count in Counter(layer for layer, _ in features).items():
             if count > MAX_FEATURES:

@@ -145,7 +145,9 @@ class Arrow:
             f"{self.link.standing.verdict(attempt)}: effect size {figure(test['effect_size'])}{null}",
             f"q = {figure(test['q_value'], '.2g')}" if "q_value" in test else None,
             f"a {'drop' if attempt.sign > 0 else 'rise'} in {share_that_agrees}",
-            f"{share} share {figure(test[f'{share}_share'], '.0%')}" if self.link.edge.joins_units else None,
+            f"{share} share {figure(test[f'{share}_share'], '.0%')}"
+            if self.crosses or self.link.edge.can_be_carried
+            else None,
             None
             if test["cofire_rate"] is None
             else f"the downstream unit fires on {test['cofire_rate']:.0%} of {tokens}",

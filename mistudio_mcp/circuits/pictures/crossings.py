@@ -29,7 +29,7 @@ def strongest_crossings(capture: CaptureView | None, edges: Sequence[Edge]) -> l
 
     def strongest(edge: Edge) -> Crossing | None:
         (ups, up_values), (downs, down_values) = events[edge.up], events[edge.down]
-        own = links.leaving(ups).between(edge.up.layer, edge.down.layer)
+        own = links.leaving(ups).within(capture.attention_between(edge.up.site, edge.down.site))
         own = own.through(edge.heads) if edge.heads else own
         if not len((own := own[np.isin(own.query, downs)]).key):
             return None

@@ -71,15 +71,14 @@ def fill_of(node: Node) -> str:
 
 
 def _heading(node: Node) -> str:
-    return (
-        node.kind if node.kind in ("embed", "output") else f"{'layer' if node.dictionary else node.kind} {node.layer}"
-    )
+    kind = node.site.kind.replace("residual", "layer") if node.dictionary else node.kind
+    return kind if kind in ("embed", "embeddings", "output") else f"{kind} {node.layer}"
 
 
 def by_layer(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> Plate:
     """One column a site."""
     nodes = [box.member.node for box in boxes]
-    sites = sorted({node.site for node in nodes}, key=lambda site: site.order)
+    sites = sorted({node.site for node in nodes}, key=lambda site: site.turn)
     spots = [Spot(sites.index(node.site), NODE_HEIGHT + ROW_GAP) for node in nodes]
     layout = arrange(spots, [(arrow.up, arrow.down) for arrow in arrows], LANE_HEIGHT + ROW_GAP, [0])
     left = [column * (NODE_WIDTH + COLUMN_GAP) for column in range(len(sites))]

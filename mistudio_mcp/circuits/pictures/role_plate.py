@@ -95,10 +95,12 @@ def _ending(text: str, cells: int) -> str:
 
 
 def _title(node: Node) -> str:
-    titles = {"head": f"{node.layer}.{node.index}", "mlp": f"MLP {node.layer}", "error": f"error {node.layer}"}
-    return titles.get(
-        node.kind, node.kind if node.is_component else f"{node.kind} {node.layer}.{node.cluster_id or node.index}"
-    )
+    if node.is_component:
+        return {"head": f"{node.layer}.{node.index}", "mlp": f"MLP {node.layer}"}.get(node.kind, node.kind)
+    kind = node.site.kind if node.dictionary and node.site.kind != "residual" else None
+    if node.kind == "error":
+        return " ".join(filter(None, [kind, f"error {node.layer}"]))
+    return f"{kind or node.kind} {node.layer}.{node.cluster_id or node.index}"
 
 
 def _size(node: Node) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from mistudio_mcp.capture.firings import load_firings, repeated_contexts, usable_tokens
-from mistudio_mcp.capture.links import load_links
+from mistudio_mcp.capture.links import Links, load_links
 from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.mining.counting import Text, on_all_cores
@@ -27,12 +27,16 @@ def load_partition(scope: Scope, heldout: bool, positions: Positions = "same") -
     repeats = repeated_contexts(windows, np.flatnonzero(lengths))
     text = Text(starts, windows.document[lengths > 0], windows.token_ids[keep], repeats[keep])
     units = (_as_units(scope, sae, load_firings(capture, sae, keep)) for sae in capture.saes)
-    saes, sites = dict(enumerate(on_all_cores(Firings, units))), [sae.site for sae in capture.saes]
-    on_one_site = [(up, down) for up, down in combinations(saes, 2) if not sites[up].feeds(sites[down])]
+    saes = dict(enumerate(on_all_cores(Firings, units)))
+    unconnected = set(combinations(saes, 2)) - set(capture.pairs)
     if positions == "same":
-        return Partition(text, saes, None, on_one_site)
+        return Partition(text, saes, None, unconnected)
     links, ends = load_links(capture, keep), attrgetter("key", "query")
-    return Partition(text, saes, lambda up, down: ends(links.between(sites[up].layer, sites[down].layer)), on_one_site)
+    return Partition(text, saes, lambda up, down: ends(_between(capture, links, up, down)), unconnected)
+
+
+def _between(capture: CaptureView, links: Links, up: int, down: int) -> Links:
+    return links.within(capture.attention_between(capture.saes[up].site, capture.saes[down].site))
 
 
 def _tokens_of(capture: CaptureView, heldout: bool) -> Array:
@@ -44,7 +48,7 @@ def mediation_columns(capture: CaptureView, discovery: Partition, table: Table) 
     links, n = load_links(capture, _tokens_of(capture, heldout=False)), len(table["up"])
     heads, distances = np.empty((n, NAMED_HEADS), np.int32), np.empty(n, np.int32)
     for rows, (up, down), pairs in pairs_by_saes(discovery.saes, table):
-        own = vars(links.between(capture.saes[up].site.layer, capture.saes[down].site.layer))
+        own = vars(_between(capture, links, up, down))
         heads[rows], distances[rows] = mediators(discovery.saes[up], discovery.saes[down], pairs, **own)
     return {"distance": distances, **{f"head_{rank}": heads[:, rank].copy() for rank in range(NAMED_HEADS)}}
 

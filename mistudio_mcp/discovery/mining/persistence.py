@@ -1,7 +1,5 @@
 """The share of a downstream activation that the skip connection alone would deliver, estimated from weights."""
 
-from itertools import combinations
-
 import numpy as np
 
 from mistudio_mcp.assets.dictionaries.registered import directions
@@ -16,11 +14,11 @@ from mistudio_mcp.schema import Array
 def skip_shares(numbering: Numbering, table: Table) -> Array:
     """A cluster's share is the mean over its features upstream, by firings, and their maximum downstream."""
     capture, shares = numbering.capture, np.zeros(len(table["up"]), np.float32)
-    for (first, source_sae), (second, target_sae) in combinations(enumerate(capture.saes), 2):
-        rows, saes = (
-            np.flatnonzero((table["up_sae"] == first) & (table["down_sae"] == second)),
-            (source_sae, target_sae),
-        )
+    for first, second in capture.pairs:
+        saes = capture.saes[first], capture.saes[second]
+        if not saes[0].site.carries_into(saes[1].site):
+            continue
+        rows = np.flatnonzero((table["up_sae"] == first) & (table["down_sae"] == second))
         up, down = table["up"][rows], table["down"][rows]
         n_up, n_down = (capture.captured[sae].n_features for sae in saes)
         plain = (up < n_up) & (down < n_down)

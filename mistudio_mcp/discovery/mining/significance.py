@@ -47,7 +47,7 @@ class Partition:
     """By number, in the order of their sites."""
     links: Callable[[int, int], tuple[Array, Array]] | None = None
     """For mining across positions: the keys and the queries that the heads between two SAEs link."""
-    on_one_site: Collection[tuple[int, int]] = ()
+    unconnected: Collection[tuple[int, int]] = ()
 
     def view(self, up_sae: int, down_sae: int, at_keys: bool = False) -> tuple[Firings, Firings]:
         checkpoint()
@@ -92,7 +92,7 @@ class Findings:
 
 
 def mine(discovery: Partition, options: MiningOptions, progress: Progress = lambda _: None) -> Findings:
-    sae_pairs = [saes for saes in combinations(discovery.saes, 2) if saes not in discovery.on_one_site]
+    sae_pairs = [saes for saes in combinations(discovery.saes, 2) if saes not in discovery.unconnected]
     parts, samples, n_eligible, n_supported, rng = [], [], 0, 0, np.random.default_rng(0)
     for number, saes in enumerate(sae_pairs):
         part, eligible = _test_between(discovery, saes, options, _within(progress, number, len(sae_pairs)))

@@ -19,7 +19,7 @@ from torch.nn.functional import one_hot, pad
 
 from mistudio_mcp.engine.anatomy import Hook
 from mistudio_mcp.engine.heads import Heads
-from mistudio_mcp.engine.model import Inlet, site_of
+from mistudio_mcp.engine.model import Inlet, chained, site_of
 from mistudio_mcp.engine.runner import Values
 from mistudio_mcp.engine.scoring import on_host
 from mistudio_mcp.experiments.contrast import Contrast, Stretch
@@ -132,7 +132,7 @@ def node_gradients(basis: NodeBasis, blend: Blend, stretch: Stretch) -> Values:
     steps, totals = blend.hooks(stretch, STEPS), Values()
     for hooks in steps:
         seen = dict[Site, Tensor]()
-        output = stretch.run(hooks | {site: partial(seen.setdefault, site) for site in basis.where})
+        output = stretch.run(chained(hooks, {site: partial(seen.setdefault, site) for site in basis.where}))
         gradients = dict(zip(seen, torch.autograd.grad(stretch.score(output).sum(), list(seen.values())), strict=True))
         for target in basis.targets:
             at = seen[site_of(target)].detach(), gradients[site_of(target)].float() / len(steps)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mistudio_mcp.discovery.tracing.estimates import Blend, Estimates, estimates_from, node_gradients
 from mistudio_mcp.engine.anatomy import Hook
-from mistudio_mcp.engine.model import Inlet
+from mistudio_mcp.engine.model import Inlet, chained
 from mistudio_mcp.engine.runner import Values
 from mistudio_mcp.experiments.contrast import Stretch
 from mistudio_mcp.experiments.node_basis import NodeBasis, layer_of
@@ -55,7 +55,9 @@ class Joiner:
             arriving[site], leaving[site] = activation, activation.detach().requires_grad_()
             return leaving[site]
 
-        metric = stretch.score(stretch.run(hooks | {site: partial(hold, site) for site in self._basis.where})).sum()
+        metric = stretch.score(
+            stretch.run(chained(hooks, {site: partial(hold, site) for site in self._basis.where}))
+        ).sum()
         values = Values()
         for site, numbers in self._at.items():
             values |= self._coordinates.read([self._nodes[n] for n in numbers], arriving[site])
@@ -64,16 +66,23 @@ class Joiner:
             objective = metric
             if target:
                 objective = (values[target] * _own(target, weights) * stretch.of(self._basis.where[target.site])).sum()
-            sites = [site for site in self._at if target is None or site.order < target.site.order]
+            sites = [site for site in self._at if target is None or site.feeds(target.site)]
             wanted = [*(leaving[site] for site in sites), *([arriving[target.site]] if target else [])]
             gradients = torch.autograd.grad(objective, wanted, retain_graph=True, allow_unused=True)
             scores = metric.new_zeros((*leaving[self._nodes[0].site].shape[:2], 2, len(self._nodes))).detach()
             for site, gradient in zip(sites, gradients, strict=False):
                 if gradient is not None:
                     scores[:, :, 0, self._at[site]] = written[site](gradient.float())
-                    if target and target.dictionary:
-                        scores[:, :, 1, self._at[site]] = written[site](gradients[-1].float())
+                    if target and target.dictionary and site.carries_into(target.site):
+                        by_skip = self._from_stream(site, leaving[site], gradients[-1].float())
+                        scores[:, :, 1, self._at[site]] = written[site](by_skip)
             yield scores.flatten(2)
+
+    def _from_stream(self, site: Site, activation: Tensor, gradient: Tensor) -> Tensor:
+        """From a gradient at the stream to one at a site that writes to it."""
+        change = torch.zeros_like(activation, dtype=torch.float32, requires_grad=True)
+        added = self._basis.model.in_stream(site, change, activation.detach().float())
+        return torch.autograd.grad(added, change, gradient)[0]
 
     def _written(self, site: Site, activation: Tensor, changes: Values) -> Callable[[Tensor], Tensor]:
         """From a gradient at a site to its product with the change of each node there."""

@@ -40,7 +40,8 @@ def portraits(contrast: Contrast, nodes: Sequence[Node], vocabulary: Sequence[st
         values = torch.cat([own[node][is_word][:, 0] for own, is_word in sides])
         peak = values[values.abs().argmax()]
         strongest = (values * peak.sign()).sort(descending=True, stable=True)
-        direction = contrast.runner.coordinates.directions(node.dictionary or node.site, node.indices)[0] * peak.sign()
+        direction = contrast.runner.coordinates.directions(node.holder, node.indices) * peak.sign()
+        direction = (contrast.model.in_stream(node.site, direction[None])[0] if node.dictionary else direction)[0]
         logits = unembedding @ direction.to(unembedding)
         return TracedNode(
             node=node,

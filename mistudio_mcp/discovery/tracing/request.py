@@ -1,13 +1,13 @@
 """Checks on a request for a trace."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 from mistudio_mcp.assets.nodes import saes_of_model
 from mistudio_mcp.behaviors.drafting import require_counterfactuals
 from mistudio_mcp.discovery.tracing.schemas import TraceBehavior
 from mistudio_mcp.discovery.tracing.view import TraceView
 from mistudio_mcp.errors import Refusal
+from mistudio_mcp.graph.nodes import rivals
 from mistudio_mcp.jobs.job import Admission
 from mistudio_mcp.schema import Json
 from mistudio_mcp.store.catalog import Catalog
@@ -42,9 +42,11 @@ def _saes(catalog: Catalog, model: ModelRecord, arguments: TraceBehavior) -> lis
     saes = saes_of_model(catalog, model, arguments.sae_ids)
     if not saes:
         raise Refusal(f'Model {model.id} has no SAE. Call register_sae or train_sae, or use basis="neurons".')
-    for one, other in pairwise(saes):
-        if one.layer == other.layer:
-            raise Refusal(f"SAEs {one.id} and {other.id} are both of layer {one.layer}. Give `sae_ids`, one a layer.")
+    if pair := rivals(sae.dictionary for sae in saes):
+        raise Refusal(
+            f"SAEs {pair[0].id} and {pair[1].id} are both of layer {pair[0].site.layer}, and of one site there. "
+            "Give `sae_ids`, one a site."
+        )
     return saes
 
 

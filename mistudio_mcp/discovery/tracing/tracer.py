@@ -120,7 +120,7 @@ def _joined(basis: NodeBasis, nodes: list[Node], arguments: TraceBehavior, progr
     for down, up in strongest_edges(whole, ROUNDING_FLOOR * basis.whole, arguments.max_edges):
         edge = Edge(nodes[up], [*nodes, OUTPUT][down])
         edges.append(_traced(basis, edge, estimates, numbers[down, 0, up], some.roles))
-        if edge.up.dictionary and edge.down.dictionary:
+        if edge.can_be_carried:
             edges[-1].direct_share = rounded(direct[down, up] / whole[down, up])
     return edges
 

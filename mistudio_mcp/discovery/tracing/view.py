@@ -16,7 +16,7 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.lookup import Describer
 from mistudio_mcp.graph.claims import Edge, EdgeType, edge_claim
 from mistudio_mcp.graph.evidence import Rung
-from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.nodes import Node, only_dictionary
 from mistudio_mcp.graph.schemas import CandidateKey, NodeRef, NodeView, ends_of
 from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.schema import Array, call, leading
@@ -102,7 +102,7 @@ class TraceView:
             saes = [catalog.get(SaeRecord, sae_id) for sae_id in self.record.sae_ids]
             if not (found := [sae.dictionary for sae in saes if sae.layer == ref.layer]):
                 raise Refusal(f"Trace {self.record.id} has no SAE on layer {ref.layer}. Name the `node`.")
-            node = found[0].feature(ref.feature_idx or 0)
+            node = only_dictionary(found, ref.layer or 0).feature(ref.feature_idx or 0)
         ref.require_fit(node)
         require_in_model(catalog, node, self.model)
         return node

@@ -11,7 +11,8 @@ from mistudio_mcp.assets.models.lexicon import Lexicon, lexicon_of
 from mistudio_mcp.assets.provenance import load_runner
 from mistudio_mcp.behaviors.tokens import continuation as tokens_after
 from mistudio_mcp.engine.chat import ChatTemplate
-from mistudio_mcp.engine.model import Hooks, LanguageModel
+from mistudio_mcp.engine.edits import Variant
+from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.inspection.fitting import fitted
 from mistudio_mcp.features.inspection.request import Inquiry, from_start, require_length, resolve
@@ -28,7 +29,7 @@ from mistudio_mcp.features.inspection.schemas import (
     Token,
     TokenFeatures,
 )
-from mistudio_mcp.features.inspection.watching import WatchedPass, continuation, hooks_for
+from mistudio_mcp.features.inspection.watching import WatchedPass, continuation, edits_for
 from mistudio_mcp.features.lookup import Describer
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.graph.sites import Site
@@ -77,21 +78,21 @@ class _Inspector:
         heads = self._candidate_heads() if arguments.shows("attention") else []
         sites = [
             *(node.site for node in (*inquiry.nodes, *heads)),
-            *(sae.dictionary.site for sae in inquiry.saes),
+            *(site for sae in inquiry.saes for site in (sae.site, *sae.site.gauges)),
             *(Site(head.layer, "pattern") for head in heads),
             *(map(Site, self._layers) if arguments.shows("lens") else []),
         ]
-        clean = WatchedPass(self._runner, self._ids, self._position, sites, {})
+        clean = WatchedPass(self._runner, self._ids, self._position, sites)
         final = clean.probabilities(self._layers[-1:], self._position)[0]
         answer = self._given_answer(arguments.answer) if arguments.answer else int(final.argmax())
         if heads and not any(node.kind == "head" for node in inquiry.nodes):
             heads = [heads[n] for n in clean.writes_to(answer, heads).argsort(descending=True)[: arguments.top]]
-        observed, edited = self._observe(clean, final, answer, heads, ({}, {})), None
+        observed, edited = self._observe(clean, final, answer, heads, ((), ())), None
         if inquiry.edits:
-            hooks = hooks_for(self._runner, inquiry.edits, clean)
-            under_edits = WatchedPass(self._runner, self._ids, self._position, sites, hooks[0])
+            edits = edits_for(self._runner, inquiry.edits, clean)
+            under_edits = WatchedPass(self._runner, self._ids, self._position, sites, edits[0])
             final = under_edits.probabilities(self._layers[-1:], self._position)[0]
-            edited = self._observe(under_edits, final, answer, heads, hooks)
+            edited = self._observe(under_edits, final, answer, heads, edits)
         marks = [clean.ordinary(sae.dictionary) for sae in inquiry.saes]
         if marks and (left_out := (~torch.stack(marks).all(0)).nonzero().flatten().tolist()):
             self._notes.append(f"No SAE models the special and outlier tokens at {left_out[:20]}.")
@@ -120,9 +121,9 @@ class _Inspector:
         return ids[0]
 
     def _observe(
-        self, seen: WatchedPass, final: Tensor, answer: int, heads: Sequence[Node], hooks: tuple[Hooks, Hooks]
+        self, seen: WatchedPass, final: Tensor, answer: int, heads: Sequence[Node], edits: tuple[Variant, Variant]
     ) -> Observation:
-        arguments, name = self._arguments, " under the edits" * bool(hooks[0])
+        arguments, name = self._arguments, " under the edits" * bool(edits[0])
         return Observation(
             predictions=self._predictions(final),
             answer=self._ranked(final, answer) if arguments.answer or arguments.edits else None,
@@ -130,7 +131,7 @@ class _Inspector:
             attention=self._attention(seen, answer, heads, name) if heads else None,
             features=self._features(seen) if self._inquiry.listed_saes else None,
             nodes=[self._values(seen, node) for node in self._inquiry.nodes] or None,
-            continuation=self._continuation(seen, hooks) if arguments.shows("continuation") else None,
+            continuation=self._continuation(seen, edits) if arguments.shows("continuation") else None,
         )
 
     def _predictions(self, probabilities: Tensor) -> list[Prediction]:
@@ -195,11 +196,11 @@ class _Inspector:
         measure = "activation" if node.is_unit or node.kind == "neuron" else "norm"
         return NodeValues(**named, measure=measure, values=seen.values(node).tolist())
 
-    def _continuation(self, seen: WatchedPass, hooks: tuple[Hooks, Hooks]) -> str:
+    def _continuation(self, seen: WatchedPass, edits: tuple[Variant, Variant]) -> str:
         most = min(self._arguments.max_tokens, 1 + self._model.context_size - len(self._ids))
         if most < self._arguments.max_tokens:
             self._notes.append(f"The continuation ends with the model's context, after {most} tokens.")
-        return continuation(self._runner, seen.tokens, hooks, most, self._job.phase(0.5, 0.9, "Generating."))
+        return continuation(self._runner, seen.tokens, edits, most, self._job.phase(0.5, 0.9, "Generating."))
 
     def _columns(self, most: int) -> range:
         return range(1 + self._position)[-most:]

@@ -7,12 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from mistudio_mcp.engine.anatomy import Hook
-from mistudio_mcp.engine.edits import Edit, Editor
+from mistudio_mcp.engine.edits import Edit, Editor, Variant, dictionary_of
 from mistudio_mcp.engine.generation import decode_greedily
-from mistudio_mcp.engine.model import Hooks
+from mistudio_mcp.engine.model import Hooks, chained
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.sae import outlier_norm
+from mistudio_mcp.engine.sae import gauge_norms, outlier_norm
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.inspection.request import AskedEdit, from_start
 from mistudio_mcp.graph.nodes import Dictionary, Node
@@ -23,21 +22,29 @@ ROWS_OF_LOGITS = 128
 
 
 class WatchedPass:
-    def __init__(self, runner: Runner, tokens: list[int], position: int, sites: Sequence[Site], hooks: Hooks) -> None:
+    def __init__(
+        self, runner: Runner, tokens: list[int], position: int, sites: Sequence[Site], edits: Variant = ()
+    ) -> None:
         """Of an attention pattern, only the row at `position` is kept."""
         self._runner, self._model, self._position = runner, runner.model, position
         self.tokens, self._seen = torch.tensor([tokens], device=runner.model.device), dict[Site, Tensor]()
-        watching: Hooks = {
-            site: partial(self._note, site, hooks.get(site)) for site in (*sites, runner.model.last_site)
-        }
-        if not self._model.run(self.tokens, self._model.last_site.layer, {**hooks, **watching}).isfinite().all():
+        self._edits = edits
+        watching: Hooks = {site: partial(self._note, site) for site in (*sites, runner.model.last_site)}
+        hooks = chained(Editor(runner.coordinates).hooks([edits]), watching)
+        if not self._model.run(self.tokens, self._model.last_site, hooks).isfinite().all():
             raise Refusal('The model overflowed. Use smaller edits, or register it with dtype="float32".')
 
-    def _note(self, site: Site, edit: Hook | None, activation: Tensor) -> Tensor | None:
-        edited = edit(activation) if edit else None
-        seen = (activation if edited is None else edited)[0]
-        self._seen[site] = (seen[:, self._position].clone() if site.point == "pattern" else seen).float()
-        return edited
+    def _note(self, site: Site, activation: Tensor) -> None:
+        self._seen[site] = (
+            activation[0, :, self._position].clone() if site.point == "pattern" else activation[0]
+        ).float()
+
+    def _features(self, sae: Dictionary) -> Tensor:
+        """A transcoder reads the MLP's input, where the edits of its features don't show."""
+        encoded = self._runner.saes[sae].activations(self._seen[sae.site])
+        own = [edit for edit in self._edits if isinstance(edit.target, Node) and edit.target.is_unit]
+        own = [edit for edit in own if dictionary_of(edit.target) == sae and sae.site.mlp_input]
+        return self._runner.coordinates.applied(encoded[None], own)[0]
 
     def probabilities(self, layers: Sequence[int], position: int) -> Tensor:
         """[layers, vocabulary]: of the next token, had the model ended at each."""
@@ -73,27 +80,27 @@ class WatchedPass:
     def values(self, node: Node) -> Tensor:
         """On each token: a unit's or a neuron's activation, or the norm of what another node adds."""
         activation, coordinates = self._seen[node.site], self._runner.coordinates
+        if node.is_unit:
+            return self._features(node.sae)[:, list(node.indices)].amax(-1)
         values = coordinates.read([node], activation)[node]
-        if node.is_unit or node.kind == "neuron":
-            return values.amax(-1)
+        if node.kind == "neuron":
+            return values[:, 0]
         norms: Tensor = coordinates.in_stream(node, activation, values).norm(dim=-1)
         return norms
 
     def ordinary(self, sae: Dictionary) -> Tensor:
         """Marks the tokens that a capture would count."""
-        is_word, norms = ~self._model.is_special(self.tokens[0]), self._seen[sae.site].norm(dim=-1)
+        is_word, norms = ~self._model.is_special(self.tokens[0]), gauge_norms(sae.site, self._seen)
         marked: Tensor = is_word & (norms <= outlier_norm(norms[is_word]))
         return marked
 
     def strongest(self, sae: Dictionary, n: int) -> tuple[Tensor, Tensor]:
         """The activations and the features, each [tokens, n]."""
-        parts = self._seen[sae.site].split(ROWS_OF_LOGITS)
-        found = [own.topk(min(n, own.shape[1])) for own in map(self._runner.saes[sae].activations, parts)]
-        values, features = map(torch.cat, zip(*found, strict=True))
+        values, features = self._features(sae).topk(min(n, self._runner.saes[sae].n_features))
         return values * self.ordinary(sae)[:, None], features
 
 
-def hooks_for(runner: Runner, edits: Sequence[AskedEdit], clean: WatchedPass) -> tuple[Hooks, Hooks]:
+def edits_for(runner: Runner, edits: Sequence[AskedEdit], clean: WatchedPass) -> tuple[Variant, Variant]:
     """For the prompt, and for each token after it. Without a position, an edit reaches the tokens that ablation and
     steering reach elsewhere."""
     tokens, bos = clean.tokens[0], runner.model.prefix(prepend_bos=True)
@@ -109,9 +116,10 @@ def hooks_for(runner: Runner, edits: Sequence[AskedEdit], clean: WatchedPass) ->
                 where = doses if asked.position is None else positions == from_start(asked.position, len(tokens))
                 on_prompt.append(edit(where[None]))
                 on_new += [edit(torch.ones_like(where[None, :1]))] * (asked.position is None)
-    return Editor(runner.coordinates).hooks([on_prompt]), Editor(runner.coordinates).hooks([on_new])
+    return on_prompt, on_new
 
 
-def continuation(runner: Runner, tokens: Tensor, hooks: tuple[Hooks, Hooks], most: int, progress: Progress) -> str:
-    (new,) = decode_greedily(runner.model, tokens, torch.ones_like(tokens), *hooks, most, progress)
+def continuation(runner: Runner, tokens: Tensor, edits: tuple[Variant, Variant], most: int, progress: Progress) -> str:
+    on_prompt, on_new = (Editor(runner.coordinates).hooks([own]) for own in edits)
+    (new,) = decode_greedily(runner.model, tokens, torch.ones_like(tokens), on_prompt, on_new, most, progress)
     return runner.model.text_after(tokens[0].tolist(), new)

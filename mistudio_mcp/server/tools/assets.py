@@ -26,8 +26,8 @@ TOOLS = [
     job_tool(
         "register_sae",
         "Register an SAE",
-        "Register a residual-stream sparse autoencoder (standard, gated, JumpReLU or TopK) for a model. "
-        "Layer L always means the output of block L, so blocks.8.hook_resid_pre is layer 7. A job.",
+        "Register an SAE, a transcoder or a per-layer set of transcoders for a model. "
+        "On the residual stream, layer L is the output of block L, so blocks.8.hook_resid_pre is layer 7. A job.",
         RegisterSae,
         RegisteredSae,
         CORE,
@@ -36,7 +36,7 @@ TOOLS = [
     job_tool(
         "train_sae",
         "Train SAEs",
-        "Train and register one TopK SAE for each of some layers, for a model that has no published SAEs. "
+        "Train and register one TopK SAE or transcoder for each of some layers, where none is published. "
         "Reports their quality on unseen text. A job that takes minutes.",
         TrainSae,
         TrainedSaes,
