@@ -17,8 +17,9 @@ from torch.nn.functional import embedding_bag, linear, normalize
 from mistudio_mcp.engine.products import fast_products
 from mistudio_mcp.engine.sae import top_indices
 
-LEARNING_RATE = 3e-3
-FIRST_ENCODER_NORM = 0.3
+ROW_STEP = 0.07
+"""How far a step can move a row of length 1. Adam moves each entry alike, so its rate falls with the width's root."""
+FIRST_ENCODER_NORM = 0.1
 REVIVE_EVERY = 100
 DECAYING_SHARE = 0.4
 """Of the steps, at the end. Nothing is revived in those."""
@@ -93,7 +94,7 @@ def fit(
         for name, tensor in vars(weights).items():
             tensor.grad = getattr(step.gradients, name)
         remaining = (n_steps - number + 1) / (DECAYING_SHARE * n_steps)
-        adam.param_groups[0]["lr"] = LEARNING_RATE * min(1, 20 * number / n_steps, remaining)
+        adam.param_groups[0]["lr"] = ROW_STEP / inputs.shape[1] ** 0.5 * min(1, 20 * number / n_steps, remaining)
         adam.step()
         weights.decoder.div_(weights.decoder.norm(dim=1, keepdim=True).clamp(min=1e-12))
         firings += step.firings

@@ -1,0 +1,87 @@
+"""Trains one SAE with our trainer and with sae-lens's, on the same activations and for the same steps."""
+
+import argparse
+import time
+from itertools import cycle
+
+import numpy as np
+import torch
+from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+from sae_lens.config import LoggingConfig, SAETrainerConfig
+from sae_lens.training.sae_trainer import SAETrainer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mistudio_mcp.assets.dictionaries.topk import fit
+from mistudio_mcp.assets.dictionaries.training import BATCH_TOKENS, default_steps
+from mistudio_mcp.assets.dictionaries.weights import assemble
+from mistudio_mcp.demo.corpus import python_reference
+from mistudio_mcp.demo.loop import MODEL, TRAINING_TOKENS
+from mistudio_mcp.engine.sae import outlier_norm
+
+
+@torch.no_grad()
+def residuals(layer):
+    """Of the demo's model on its corpus: the rows to train on, and those of other documents."""
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
+    documents = []
+    for text in np.random.default_rng(0).permutation(np.array(python_reference(), object)):
+        tokens = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text)["input_ids"][:127]]])
+        documents.append(model.base_model(tokens, output_hidden_states=True).hidden_states[layer + 1][0, 1:])
+        if sum(map(len, documents)) > TRAINING_TOKENS:
+            break
+    sides = torch.cat(documents[len(documents) // 10 :]), torch.cat(documents[: len(documents) // 10])
+    seen, unseen = (rows[rows.norm(dim=1) <= outlier_norm(rows.norm(dim=1))] for rows in sides)
+    return seen[torch.randperm(len(seen))], unseen
+
+
+def batches(rows):
+    return cycle(rows.split(BATCH_TOKENS)[:-1])
+
+
+def ours(rows, n_features, k, steps):
+    pairs = ((batch, batch) for batch in batches(rows))
+    return assemble(fit((rows[:8192], rows[:8192]), pairs, n_features, k, steps, lambda _: None), {}, False, k)
+
+
+def sae_lens(rows, n_features, k, steps):
+    sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=rows.shape[1], d_sae=n_features, k=k))
+    scale = rows.shape[1] ** 0.5 / float(rows.norm(dim=1).mean())
+    sae.b_dec.data = rows.mean(0) * scale
+    settings = SAETrainerConfig(
+        total_training_samples=steps * BATCH_TOKENS,
+        train_batch_size_samples=BATCH_TOKENS,
+        lr=2e-3,
+        lr_end=2e-4,
+        lr_warm_up_steps=steps // 20,
+        lr_decay_steps=steps // 4,
+        dead_feature_window=200,
+        feature_sampling_window=steps + 1,
+        logger=LoggingConfig(log_to_wandb=False),
+    )
+    trainer = SAETrainer(settings, sae, batches(rows))
+    trainer.activation_scaler.scaling_factor = scale
+    return trainer.fit()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("layer", 2), ("features", 1024), ("k", 16)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    seen, unseen = residuals(options.layer)
+    for trainer in (ours, sae_lens):
+        started = time.perf_counter()
+        sae = trainer(seen, options.features, options.k, default_steps(len(seen)))
+        seconds = time.perf_counter() - started
+        with torch.no_grad():
+            explained = 1 - (sae(unseen) - unseen).square().sum() / (unseen - unseen.mean(0)).square().sum()
+            dead = (sae.encode(unseen).sum(0) == 0).float().mean()
+        print(f"{trainer.__name__}: {seconds:.1f} s, {explained:.1%} of unseen variance, {dead:.1%} dead")
+
+
+if __name__ == "__main__":
+    main()
