@@ -141,6 +141,23 @@ def demo(
 
 
 @app.command()
+def verify(
+    context: typer.Context,
+    bundle: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="From export_circuit_definition.")],
+    model: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="The model's folder. Default: from the hub.")
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Run a bundle's manifests again in an empty home. Exits 0 only if all give their recorded figures."""
+    from mistudio_mcp.verifying import verify
+
+    with _plain_errors():
+        agrees = verify(_settings(context), bundle, model)
+    raise typer.Exit(0 if agrees else 1)
+
+
+@app.command()
 def doctor(context: typer.Context, home: Home = None, device: Device = None, allow_dirs: AllowDirs = None) -> None:
     """Check the installation, and print a client configuration to paste."""
     from mistudio_mcp.doctor import examine

@@ -11,8 +11,9 @@ from mistudio_mcp.genetics.schemas import CODES
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.jobs.tasks import Task
-from mistudio_mcp.steering.request import allowed_endpoint
+from mistudio_mcp.steering.request import recorded_judge
 from mistudio_mcp.steering.schemas import ReproduceCalibration
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation import reproduction
 from mistudio_mcp.validation.schemas import Reproduce, Reproduction
@@ -45,6 +46,10 @@ JOBS = {
     "record_steering_samples": JobKind("steering.request:admit_recording", "steering.recorder:record"),
     "calibrate_circuit_strength": JobKind("steering.request:admit_calibration", "steering.calibration:calibrate"),
     "reproduce_calibration": JobKind("registry:admit_recalibration", "registry:reproduce_calibration"),
+    "import_circuit_definition": JobKind("bundles.request:admit", "bundles.importing:import_bundle"),
+    "render_circuit": JobKind(
+        "circuits.pictures.render:admit", "circuits.formats.neuronpedia.on_behavior:render_graph"
+    ),
     "define_behavior": JobKind("behaviors.drafting:admit", "behaviors.defining:define"),
     "screen_components": JobKind("genetics.request:admit_screen", "genetics.run:screen_components"),
     **{f"measure_{name}": JobKind("genetics.request:admit", f"genetics.run:measure_{name}") for name in CODES},
@@ -79,8 +84,7 @@ def reproduce(job: Job, arguments: Reproduce) -> Reproduction:
 
 def admit_recalibration(workspace: Workspace, arguments: ReproduceCalibration) -> Admission:
     admission = reproduction.admit(workspace, Reproduce(manifest_id=arguments.manifest_id), of_calibration=True)
-    if endpoint := reproduction.original_of(workspace, arguments.manifest_id).summary["judge"]["endpoint"]:
-        allowed_endpoint(workspace, endpoint)
+    recorded_judge(workspace, StoredManifest(workspace, reproduction.original_of(workspace, arguments.manifest_id)))
     return admission
 
 

@@ -36,7 +36,7 @@ def main():
         for ordering in ("coact", "attr"):
             tested = timed("validate_circuit_edges", "n_tested", "n_passed", **run, k=20, ordering=ordering)
             print("  ", ordering, Counter(edge["type"] for edge in tested["edges"]))
-        behavior = timed("define_behavior", "clean", "counterfactual", **named, builtin="agreement")
+        behavior = timed("define_behavior", "clean", "counterfactual", **named, name="Agreement", builtin="agreement")
         figures = "n_edges", "faithfulness", "faithfulness_without_errors", "error_share", "curve"
         trace = timed(
             "trace_behavior", *figures, behavior_id=behavior["behavior_id"], basis="features", sae_ids=sae_ids

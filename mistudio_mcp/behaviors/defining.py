@@ -24,22 +24,7 @@ def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
     behavior = Behavior(metric=drafted.metric, items=list(drafted.items.values()))
     job.progress(0.2, "Running the examples.")
     baseline = Baseline(Runner(model), behavior)
-    record = BehaviorRecord(
-        id=new_id("behavior"),
-        arguments=recorded(arguments),
-        name=arguments.name,
-        model_id=arguments.model_id,
-        metric=behavior.metric,
-        n_examples=len(behavior.items),
-        n_tokens=baseline.scorer.tokens.numel(),
-        shortest_prompt=min(len(item.prompt) for item in behavior.items),
-        clean=rounded(baseline.clean.score.mean()),
-        counterfactual=rounded(baseline.counterfactual.score.mean()) if baseline.counterfactual else None,
-        accuracy=rounded(baseline.accuracy),
-        shown=baseline.shown,
-        spans=drafted.spans,
-        methods_revision=METHODS_REVISION,
-    )
+    record = record_of(baseline, behavior, arguments.name, arguments.model_id, recorded(arguments))
     lexicon = lexicon_of(job.workspace, record.model_id)
     result = DefinedBehavior(
         behavior_id=record.id,
@@ -55,6 +40,25 @@ def define(job: Job, arguments: DefineBehavior) -> DefinedBehavior:
     (job.staging(record.id) / FILE).write_text(behavior.model_dump_json(), encoding="utf-8")
     job.keep(record)
     return result
+
+
+def record_of(baseline: Baseline, behavior: Behavior, name: str, model_id: str, arguments: Json) -> BehaviorRecord:
+    return BehaviorRecord(
+        id=new_id("behavior"),
+        arguments=arguments,
+        name=name,
+        model_id=model_id,
+        metric=behavior.metric,
+        n_examples=len(behavior.items),
+        n_tokens=baseline.scorer.tokens.numel(),
+        shortest_prompt=min(len(item.prompt) for item in behavior.items),
+        clean=rounded(baseline.clean.score.mean()),
+        counterfactual=rounded(baseline.counterfactual.score.mean()) if baseline.counterfactual else None,
+        accuracy=rounded(baseline.accuracy),
+        shown=baseline.shown,
+        spans=list(dict.fromkeys(role for item in behavior.items for role in item.spans)),
+        methods_revision=METHODS_REVISION,
+    )
 
 
 def _next_step(record: BehaviorRecord) -> str:

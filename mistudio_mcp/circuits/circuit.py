@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from mistudio_mcp.assets.provenance import describe_assets
 from mistudio_mcp.behaviors.drafting import subject_of
@@ -24,7 +24,7 @@ from mistudio_mcp.graph.standing import Attempt, Standing, Tally
 from mistudio_mcp.schema import Json, call
 from mistudio_mcp.store.attempts import standings
 from mistudio_mcp.store.labels import Labels
-from mistudio_mcp.store.manifests import Origin
+from mistudio_mcp.store.manifests import Origin, reproduced_here
 from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
 from mistudio_mcp.store.workspace import Workspace
 
@@ -42,6 +42,7 @@ class Circuit:
             else Structure.model_validate(record.definition)
         )
         self.about, self.labels = self.structure.about, Labels(workspace.catalog)
+        self._reproduced = cache(partial(reproduced_here, workspace.catalog))
         self.features = features_by_dictionary(member.node for member in self.structure.members)
 
     @classmethod
@@ -149,6 +150,11 @@ class Circuit:
     def rung(self) -> Rung:
         lowest = min((link.rung for link in self.links), default=Rung.ASSOCIATED)
         return Rung.FAITHFUL if lowest == Rung.VALIDATED and any(map(self._earns_rung_3, self.trials)) else lowest
+
+    def reproduction_of(self, claim: str) -> Json:
+        """Empty unless a manifest that came with the circuit holds that claim."""
+        manifest_id = self.record.backed_claims.get(claim)
+        return {"reproduced_here": self._reproduced(manifest_id), "claimed_in": manifest_id} if manifest_id else {}
 
     @property
     def claimed_rung(self) -> int | None:

@@ -63,7 +63,7 @@ class Link:
     @property
     def roles(self) -> dict[str, float]:
         """Where a trace found it to act, with each role's share."""
-        return (self.attribution.details.get("roles") if self.attribution else None) or {}
+        return self.attribution.details.get("roles") or {} if self.attribution else self.stated.roles
 
     @property
     def type(self) -> EdgeType:
@@ -132,4 +132,5 @@ class Link:
         if gradient := self.attribution:
             score, consistency = (rounded(gradient.details[key]) for key in ("score", "sign_consistency"))
             facts["attribution"] = Attribution(score=score, sign_consistency=consistency, method="raw")
+            facts |= {"traced_roles": self.roles} if self.roles else {}
         return self.stated.model_copy(update=facts)

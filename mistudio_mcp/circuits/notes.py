@@ -21,6 +21,7 @@ from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Index, is_none
 
 ClaimedRung = Literal[0, 1, 2, 3]
+_SHARES = TypeAdapter(Annotated[dict[Annotated[str, Field(max_length=60)], float], Field(max_length=20)])
 _HEADS = TypeAdapter(list[tuple[Index, Index]])
 
 
@@ -115,6 +116,14 @@ class EdgeNotes(DocumentPart):
     validation_manifest_ref: str | None = None
     effect_size: float | None = None
     position: Position | None = None
+
+    @property
+    def roles(self) -> dict[str, float]:
+        """Ours: where a trace found the edge to act."""
+        try:
+            return _SHARES.validate_python((self.model_extra or {}).get("traced_roles", {}))
+        except ValidationError:
+            return {}
 
     def heads_between(self, up: Node, down: Node) -> list[Head]:
         """`position` has room only for head numbers, so the [layer, head] pairs travel in `type_signals`."""

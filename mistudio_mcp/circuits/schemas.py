@@ -260,7 +260,8 @@ class CircuitResult(Result, CircuitSummary):
     members: list[Json]
     """Each with its `node`. Features, clusters and traced neurons have top tokens."""
     edges: list[Json]
-    """Each with its measured `rung`, `rung_language` and `tally`, and any `claimed_rung` and traced `roles`."""
+    """Each with its measured `rung`, `rung_language` and `tally`, and any `claimed_rung` and traced `roles`.
+    A claim that a bundle's manifest holds has `reproduced_here`, which is null until that is run."""
     next_offset: int | None
     """Set when `members` or `edges` is cut short. Pass it to get_circuit."""
     budget: Json | None
@@ -290,7 +291,7 @@ class ImportDefinition(Arguments):
     definition: Json | None = None
     """A circuit definition, MIB graph, cluster definition or cluster bundle."""
     source: Name | None = None
-    """A JSON file with one, in place of `definition`."""
+    """A JSON file with one, or a bundle's zip, in place of `definition`."""
     sae_id: Id | None = None
     """For clusters: the registered SAE that they belong to, if the document does not identify it."""
     behavior_id: Id | None = None
@@ -301,21 +302,29 @@ class Imported(Result):
     circuit: CircuitResult | None = None
     """For a circuit definition."""
     cluster_profile_ids: list[str] | None = None
-    """For a cluster definition or bundle."""
+    """For a cluster definition or cluster bundle."""
+    manifest_ids: list[str] | None = None
+    """Those that a bundle brought. They can be reproduced here."""
+    task_id: str | None = None
+    """Set if a bundle is still being unpacked. get_task_status then gives this result."""
 
 
 class ExportDefinition(CircuitId):
-    format: Literal["mistudio", "mib"] | None = None
-    """Default: mistudio for features, mib for heads and MLPs."""
+    format: Literal["mistudio", "bundle", "mib"] | None = None
+    """Default: mistudio where the circuit fits that, else bundle."""
     inline: bool | None = None
     """true: return the document however long. false: the path alone. Default: the document if it fits."""
 
 
 class Exported(Result):
+    format: str
+    """The one that was written."""
     path: str
-    """The document, under the home."""
+    """The file, under the home."""
     definition: Json | None
-    """The same document."""
+    """The same document, unless it is a bundle."""
+    notes: list[str]
+    """What to know before you share or serve it."""
 
 
 class ExportSlices(CircuitId):
@@ -336,6 +345,8 @@ class Slices(Page):
     """One cluster definition a layer. Each is partial, and says so."""
     path: str
     """All of them as a cluster bundle, under the home."""
+    notes: list[str]
+    """Where miLLM would steer otherwise."""
 
 
 class RenderCircuit(CircuitId):
@@ -348,5 +359,7 @@ class Rendered(Result):
     """As asked."""
     path: str
     """The file, under the home."""
-    images: list[bytes] = Field(exclude=True)
+    notes: list[str] = Field(default_factory=list)
+    """What a Neuronpedia graph leaves out."""
+    images: list[bytes] = Field(default_factory=list, exclude=True)
     """Sent as image content, beside the result."""

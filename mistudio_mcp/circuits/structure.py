@@ -166,9 +166,8 @@ def _repeats(keys: Sequence[object]) -> list[int]:
 
 
 def signed_strengths(features: Iterable[tuple[Dictionary, ProfileMember]]) -> dict[Node, float]:
-    """A negative strength or sign subtracts, and so do both. A feature that two members hold counts once."""
+    """A feature that two members hold counts once."""
     strengths: dict[Node, float] = {}
     for sae, feature in features:
-        sign = -1 if feature.strength < 0 or feature.sign < 0 else 1
-        strengths.setdefault(sae.feature(feature.feature_idx), sign * abs(feature.strength))
+        strengths.setdefault(sae.feature(feature.feature_idx), feature.signed_strength)
     return dict(sorted(strengths.items(), key=lambda item: (item[0].site.order, item[0].index)))

@@ -47,7 +47,7 @@ def _member(circuit: Circuit, member: Member) -> Json:
     return {"node": member.node.name, **member_keys(member, features), **seen}
 
 
-def _edge(link: Link) -> Json:
+def _edge(circuit: Circuit, link: Link) -> Json:
     edge, nodes = link.measured(), {"up": link.edge.up, "down": link.edge.down}
     ends = {end: reference(node) | ({"kind": "cluster"} if node.cluster_id else {}) for end, node in nodes.items()}
     shown = edge.model_dump(include={*_EDGE_KEYS, "validation_manifest_ref", "attribution"}, exclude_none=True)
@@ -55,6 +55,8 @@ def _edge(link: Link) -> Json:
         shown |= {"type": None, "type_basis": "weights"}
     if link.validation:
         shown["tally"] = edge.tally
+    if link.claimed_rung:
+        shown |= circuit.reproduction_of(link.claim)
     if link.roles:
         shown["roles"] = link.roles
     if not link.attribution:  # What a document says was measured is only its claim.
@@ -95,8 +97,12 @@ def _next_step(circuit: Circuit) -> str:
     return f"{draw}; see also rung_next_step."
 
 
-def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bool = False) -> CircuitResult:
+def show(
+    circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bool = False, reserved: int = 0
+) -> CircuitResult:
+    """`reserved` is the characters that the rest of the reply takes."""
     about, document, record = circuit.about, circuit.about.model_dump(mode="json"), circuit.record
+    (document["faithfulness"] or {}).pop("reproduced_here", None)  # No document can say that.
     result = CircuitResult(
         **summarize(circuit).model_dump(),
         narrative=about.narrative,
@@ -111,7 +117,8 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         next_offset=None,
         budget=document["budget"],
         faithfulness=circuit.faithfulness,
-        claimed_faithfulness=document["faithfulness"],
+        claimed_faithfulness=document["faithfulness"]
+        and document["faithfulness"] | circuit.reproduction_of(circuit.digest),
         calibration=_calibration(circuit),
         calibration_status=circuit.calibration_status,
         genetics=circuit.genetics,
@@ -126,8 +133,11 @@ def show(circuit: Circuit, notes: Sequence[str] = (), offset: int = 0, whole: bo
         ],
         next=_next_step(circuit),
     )
-    items = [*(_member(circuit, member) for member in circuit.members), *map(_edge, circuit.links)][offset:]
-    shown = items if whole else leading(items, REPLY_CHARACTERS - len(to_json(result)) - len(items[:150]))
+    items = [
+        *(_member(circuit, member) for member in circuit.members),
+        *(_edge(circuit, link) for link in circuit.links),
+    ][offset:]
+    shown = items if whole else leading(items, REPLY_CHARACTERS - reserved - len(to_json(result)) - len(items[:150]))
     n_members = max(0, len(circuit.members) - offset)
     result.members, result.edges = shown[:n_members], shown[n_members:]
     if len(shown) < len(items):

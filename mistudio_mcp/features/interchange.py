@@ -1,5 +1,6 @@
 """miStudio's cluster definition, version 1, and the parts that its circuit definition shares."""
 
+import json
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import PurePosixPath, PureWindowsPath
@@ -17,6 +18,7 @@ MAX_FEATURES = 20
 MAX_STRENGTH = 1e9
 MAX_PORTABLE_STRENGTH = 300
 """miStudio's. It is about 1% of the stream's norm in a large Gemma 3."""
+MOST_FOREIGN_BYTES = 8192
 _INVALID = "Nothing was stored, as the definition would not be valid."
 
 
@@ -28,8 +30,18 @@ def _ascending_pair(values: list[float]) -> list[float]:
     return values
 
 
-def _without_local_path(name: str) -> str:
-    is_path = name.startswith("~") or PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute()
+def _span(values: list[float]) -> list[float]:
+    """In a cluster's budget miStudio takes any list."""
+    return [min(values), max(values)] if values else [0.0, 2.0]
+
+
+def without_local_path(name: str) -> str:
+    is_path = (
+        name.startswith(("~", ".."))
+        or ":\\" in name
+        or PurePosixPath(name).is_absolute()
+        or PureWindowsPath(name).is_absolute()
+    )
     return _folder_hint(name) if is_path else name
 
 
@@ -39,7 +51,7 @@ def _folder_hint(path: str) -> str:
 
 Title = Annotated[str, Field(min_length=1, max_length=120)]
 Narrative = Annotated[str, Field(max_length=10_000)]
-Portable = Annotated[str, AfterValidator(_without_local_path)]
+Portable = Annotated[str, AfterValidator(without_local_path)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Intensity = Annotated[float, Field(ge=0, le=2)]
 IntensityRange = Annotated[list[float], AfterValidator(_ascending_pair)]
@@ -114,7 +126,7 @@ class SaeRef(DocumentPart):
     def of(cls, catalog: Catalog, sae: SaeRecord) -> Self:
         if sae.source is None:
             hint = "trained:train_sae"
-        elif sae.source_files:
+        elif sae.is_from_folder:
             hint = _folder_hint(sae.source)
         else:
             hint = f"{'hf' if '/' in sae.source else 'saelens'}:{'/'.join(filter(None, [sae.source, sae.sae_name]))}"
@@ -179,6 +191,13 @@ class MemberMeta(DocumentPart):
     example: MemberExample | None = None
     neuronpedia: Annotated[str, Field(max_length=500)] | None = None
 
+    def as_exported(self) -> "MemberMeta":
+        """Without what miStudio refuses here."""
+        is_address = (self.neuronpedia or "").startswith(("http://", "https://"))
+        is_heavy = len(json.dumps(self.model_extra, separators=(",", ":"))) > MOST_FOREIGN_BYTES
+        kept = self.model_dump(exclude=set(self.model_extra or ()) if is_heavy else None)
+        return MemberMeta.model_validate(kept | ({} if is_address else {"neuronpedia": None}))
+
 
 class ProfileMember(DocumentPart):
     feature_idx: Index
@@ -191,11 +210,31 @@ class ProfileMember(DocumentPart):
     pinned: bool = False
     meta: MemberMeta | None = None
 
+    @property
+    def signed_strength(self) -> float:
+        """A negative strength or sign subtracts, and so do both."""
+        return -abs(self.strength) if self.sign < 0 else self.strength
+
+    def as_exported(self) -> Self:
+        return self.model_copy(update={"meta": self.meta and self.meta.as_exported()})
+
 
 def _distinct(members: list[ProfileMember]) -> list[ProfileMember]:
     if len({member.feature_idx for member in members}) < len(members):
         raise ValueError("a feature may appear only once")
     return members
+
+
+def _merged(members: list[ProfileMember]) -> list[ProfileMember]:
+    """A cluster of miStudio's may list a feature twice, and then steers it twice."""
+    merged: dict[int, ProfileMember] = {}
+    for member in members:
+        if (first := merged.setdefault(member.feature_idx, member)) is not member:
+            total = first.signed_strength + member.signed_strength
+            merged[member.feature_idx] = first.model_copy(
+                update={"strength": abs(total), "sign": -1 if total < 0 else 1}
+            )
+    return list(merged.values())
 
 
 ProfileMembers = Annotated[list[ProfileMember], Field(max_length=MAX_FEATURES), AfterValidator(_distinct)]
@@ -217,7 +256,7 @@ class ProfileBudget(DocumentPart):
     formula_id: str | None = None
     constants: dict[str, float] | None = None
     intensity: Intensity = 1.0
-    intensity_range: IntensityRange = Field(default_factory=lambda: [0.0, 2.0])
+    intensity_range: Annotated[list[float], AfterValidator(_span)] = Field(default_factory=lambda: [0.0, 2.0])
 
 
 class ClusterDefinition(DocumentPart):
@@ -235,6 +274,8 @@ class ClusterDefinition(DocumentPart):
 
 class PortableCluster(ClusterDefinition):
     """As it is imported and exported."""
+
+    members: Annotated[list[ProfileMember], Field(min_length=1, max_length=MAX_FEATURES), AfterValidator(_merged)]
 
     @model_validator(mode="after")
     def _keeps_its_limits(self) -> Self:

@@ -10,11 +10,13 @@ from mcp import types
 from pydantic import BaseModel, Field, create_model
 
 from mistudio_mcp import registry
+from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.tasks import Status, Task
 from mistudio_mcp.schema import Arguments, Json, Number, Result, abridged, call
 from mistudio_mcp.server.tool import ADDS, Call, Tool
 from mistudio_mcp.settings import Category
 
+CALL_SECONDS = 40
 POLL_SECONDS = (0.02, 0.25)
 
 R = TypeVar("R")
@@ -75,6 +77,21 @@ async def wait_for(context: Call, task: Task, seconds: float) -> Task:
         pause = min(1.5 * pause, POLL_SECONDS[1])
         task = await run_sync(context.executor.tasks.get, task.id)
     return task
+
+
+async def result_within_call(context: Call, tool: str, arguments: BaseModel) -> Task:
+    """For a tool that is no job, and for some arguments needs the worker. The task is completed, or still active."""
+    task = await wait_for(context, await run_sync(registry.submit, context.executor, tool, arguments), CALL_SECONDS)
+    if task.result is None and not task.active:
+        raise Refusal(task.error or f"Its task, {task.id}, was {task.status}. Repeat this call.")
+    return task
+
+
+async def finished_within_call(context: Call, tool: str, arguments: BaseModel) -> Json:
+    """The same, for a call whose repetition returns the earlier task."""
+    if (task := await result_within_call(context, tool, arguments)).result is None:
+        raise Refusal(f"The work is {task.status} as {task.id}. {task.message} Repeat this call for its result.")
+    return task.result
 
 
 def without_waiting(given: BaseModel) -> BaseModel:

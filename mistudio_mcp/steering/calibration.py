@@ -11,7 +11,7 @@ from mistudio_mcp.steering.band import MAX_DIAL, ONSET_KL
 from mistudio_mcp.steering.core import SteeredModel
 from mistudio_mcp.steering.payloads import DialSearch, SearchRules, strength_rows, strengths_of
 from mistudio_mcp.steering.probes import BANK_ROUND, rounds, theme_of
-from mistudio_mcp.steering.request import JudgeChoice, choose_judge
+from mistudio_mcp.steering.request import choose_judge, recorded_judge
 from mistudio_mcp.steering.schemas import ANSWER_TOKENS, Band, Calibrate, Calibrated, Probe
 from mistudio_mcp.steering.search import Search
 from mistudio_mcp.store.manifests import StoredManifest
@@ -113,7 +113,7 @@ def rerun(job: Job, manifest: StoredManifest) -> list[Delta]:
     for row in payload.probes:
         by_source.setdefault(row["source"], []).append(Probe(prompt=row["prompt"], expected=row["expected"]))
     model = SteeredModel(job, payload.provenance, strengths_of(payload))
-    arguments, judge = Calibrate.model_validate(payload.config), JudgeChoice.model_validate(summary["judge"])
+    arguments, judge = Calibrate.model_validate(payload.config), recorded_judge(job.workspace, manifest)
     search = Search(job, model, arguments, judge, payload.rules)
     batches = (
         (source, own[n : n + BANK_ROUND]) for source, own in by_source.items() for n in range(0, len(own), BANK_ROUND)

@@ -10,9 +10,14 @@ from mistudio_mcp.schema import Model
 from mistudio_mcp.settings import plain_endpoint
 from mistudio_mcp.steering.artifacts import of_artifact, of_circuit
 from mistudio_mcp.steering.schemas import Calibrate, RecordSamples
+from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.workspace import Workspace
 
 LOCAL_JUDGE = "google/flan-t5-base"
+
+
+WITHHELD = "withheld"
+"""What a bundle has in place of a judge's endpoint."""
 
 
 class JudgeChoice(Model):
@@ -44,6 +49,20 @@ def choose_judge(workspace: Workspace, endpoint: str | None, model: str | None) 
             "An endpoint needs a model name. Pass `judge_model`, or have the operator set MISTUDIO_JUDGE_MODEL."
         )
     return JudgeChoice(endpoint=url, model=name)
+
+
+def recorded_judge(workspace: Workspace, manifest: StoredManifest) -> JudgeChoice:
+    """The judge of a calibration, as far as this server may use it."""
+    judge = JudgeChoice.model_validate(manifest.section("summary")["judge"])
+    if judge.endpoint == WITHHELD:
+        if not workspace.judges.judge_endpoint:
+            raise Refusal(
+                f"Its judge was {judge.model} at an endpoint. Set MISTUDIO_JUDGE_ENDPOINT to one that has it."
+            )
+        judge.endpoint = workspace.judges.judge_endpoint
+    if judge.endpoint:
+        allowed_endpoint(workspace, judge.endpoint)
+    return judge
 
 
 def allowed_endpoint(workspace: Workspace, endpoint: str) -> str:

@@ -12,6 +12,7 @@ from pydantic import Field
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.schema import Json, Model, is_none
+from mistudio_mcp.store.catalog import Catalog
 from mistudio_mcp.store.files import atomically, content_hash
 from mistudio_mcp.store.records import ManifestRecord, Sited, now
 from mistudio_mcp.store.workspace import Workspace
@@ -19,7 +20,10 @@ from mistudio_mcp.store.workspace import Workspace
 FORMAT_VERSION = 2
 INLINE_ROWS = 100
 """A longer table goes into a Parquet file, in groups of this many rows."""
-_FILE = "manifest.json"
+FILE = "manifest.json"
+REPRODUCTION = "reproduction"
+LOOSEST_TOLERANCE = 0.05
+"""Of the defaults."""
 
 
 class ModelOrigin(Model):
@@ -77,9 +81,9 @@ def write_manifest(folder: Path, manifest_id: str, kind: str, payload: Payload) 
                 pq.write_table(_as_table(rows), partial, row_group_size=INLINE_ROWS, compression="zstd")
             sections[name], tables[name] = None, {"rows": len(rows), "sha256": content_hash(path)}
     header = {"format_version": FORMAT_VERSION, "id": manifest_id, "kind": kind, "created_at": now(), "tables": tables}
-    with atomically(folder / _FILE) as partial:
+    with atomically(folder / FILE) as partial:
         partial.write_text(json.dumps(header | {"payload": sections}, allow_nan=False), encoding="utf-8")
-    return content_hash(folder / _FILE)
+    return content_hash(folder / FILE)
 
 
 def _as_table(rows: list[Json]) -> pa.Table:
@@ -96,13 +100,24 @@ def _as_table(rows: list[Json]) -> pa.Table:
 
 
 class StoredManifest:
-    def __init__(self, workspace: Workspace, record: ManifestRecord) -> None:
-        self.record, self.path = record, workspace.folder(record) / _FILE
+    def __init__(self, workspace: Workspace, record: ManifestRecord, staged: Path | None = None) -> None:
+        self.record, self.path = record, (staged or workspace.folder(record)) / FILE
         document = json.loads(_sealed(self.path, record.sha256).read_bytes())
         if (version := document["format_version"]) > FORMAT_VERSION:
             raise Refusal(f"{self.path} has format {version}, from a newer mistudio-mcp. Upgrade to open it.")
         self._version, self._sections, self._tables = version, document["payload"], document.get("tables", {})
         self.provenance = Origin.model_validate(self._sections["provenance"])
+        self.identity: tuple[str, str] = document["id"], document["kind"]
+
+    @property
+    def is_original(self) -> bool:
+        return self.record.manifest_kind != REPRODUCTION
+
+    def files(self) -> list[Path]:
+        """All that lie beside it, with its tables checked."""
+        for name, table in self._tables.items():
+            self.file(f"{name}.parquet", table["sha256"])
+        return sorted(path for path in self.path.parent.glob("[!.]*") if path != self.path)
 
     @property
     def lengths(self) -> dict[str, int | None]:
@@ -136,6 +151,13 @@ class StoredManifest:
             sections = deepcopy(sections)
             kind.upgrade(sections, {sae.layer: sae.dictionary for sae in self.provenance.saes})
         return kind.model_validate(sections)
+
+
+def reproduced_here(catalog: Catalog, manifest_id: str) -> bool | None:
+    """By the latest reproduction that was run here, and not with a loose tolerance. None without one."""
+    found = catalog.find(ManifestRecord, manifest_kind=REPRODUCTION, **{"summary.original_manifest_id": manifest_id})
+    own = (record.summary for record in found if not record.imported)
+    return next((summary["within_tolerance"] for summary in own if summary["tolerance"] <= LOOSEST_TOLERANCE), None)
 
 
 def _sealed(path: Path, sha256: str) -> Path:

@@ -109,6 +109,10 @@ class SaeRecord(Record, Sited):
     def dictionary(self) -> Dictionary:
         return Dictionary(self.id, self.fingerprint, self.site)
 
+    @property
+    def is_from_folder(self) -> bool:
+        return bool(self.source_files)
+
     def needs(self) -> list[str]:
         return [self.model_id]
 
@@ -286,6 +290,10 @@ class CircuitRecord(Record):
     """The same for runs of the genetics protocol."""
     calibration_manifests: list[str] = Field(default_factory=list)
     """The calibrations since the last edit of its structure or strengths, whatever their status."""
+    brought_manifests: list[str] = Field(default_factory=list)
+    """Those of the bundle that it came in."""
+    backed_claims: dict[str, str] = Field(default_factory=dict)
+    """By the digest of an edge or of the circuit, which of those holds what is claimed for it."""
 
     def needs(self) -> list[str]:
         return [*self.sae_ids, *filter(None, [self.model_id, self.behavior_id])]
@@ -303,3 +311,5 @@ class ManifestRecord(Record):
     discovery_run_id: str | None
     circuit_id: str | None = None
     summary: Json
+    imported: bool = False
+    """It was measured elsewhere."""

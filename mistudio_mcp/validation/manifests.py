@@ -2,10 +2,14 @@
 
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Json, call
-from mistudio_mcp.store.manifests import StoredManifest
+from mistudio_mcp.store.manifests import StoredManifest, reproduced_here
 from mistudio_mcp.store.records import CircuitRecord, DiscoveryRecord, ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.schemas import GetManifest, ListManifests, Manifest, Manifests, ManifestSummary
+
+
+def _origin(workspace: Workspace, record: ManifestRecord) -> Json:
+    return {"imported": record.imported, "reproduced_here": reproduced_here(workspace.catalog, record.id)}
 
 
 def get_manifest(workspace: Workspace, arguments: GetManifest) -> Manifest:
@@ -24,6 +28,7 @@ def get_manifest(workspace: Workspace, arguments: GetManifest) -> Manifest:
         id=record.id,
         kind=record.manifest_kind,
         created_at=record.created_at,
+        **_origin(workspace, record),
         payload=shown,
         sections=sections,
         path=str(manifest.path),
@@ -44,7 +49,8 @@ def list_manifests(workspace: Workspace, arguments: ListManifests) -> Manifests:
         if (origin := wanted[field]) and not workspace.catalog.find(ManifestRecord, **{field: origin}):
             workspace.catalog.get(record_type, origin)
     summaries = (
-        ManifestSummary(kind=record.manifest_kind, **record.model_dump()) for record in records[arguments.span]
+        ManifestSummary(kind=record.manifest_kind, **record.model_dump() | _origin(workspace, record))
+        for record in records[arguments.span]
     )
     shown, page = arguments.fit(summaries, len(records))
     advice = "get_validation_manifest reads one." if records else "validate_circuit_edges writes one."

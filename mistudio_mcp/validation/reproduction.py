@@ -7,14 +7,13 @@ from mistudio_mcp.assets.provenance import Delta, find_assets, keep_manifest
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Admission, Job
 from mistudio_mcp.schema import DEFAULT_PAGE_CHARACTERS, Json, call, leading
-from mistudio_mcp.store.manifests import StoredManifest
+from mistudio_mcp.store.manifests import REPRODUCTION, StoredManifest
 from mistudio_mcp.store.records import ManifestRecord, new_id
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.mended import fixes_since
 from mistudio_mcp.validation.payloads import Comparison
 from mistudio_mcp.validation.schemas import Reproduce, Reproduction
 
-KIND = "reproduction"
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}
 
 Rerun = Callable[[Job, StoredManifest], list[Delta]]
@@ -22,7 +21,11 @@ Rerun = Callable[[Job, StoredManifest], list[Delta]]
 
 def original_of(workspace: Workspace, manifest_id: str) -> ManifestRecord:
     record = workspace.catalog.get(ManifestRecord, manifest_id)
-    return original_of(workspace, record.summary["original_manifest_id"]) if record.manifest_kind == KIND else record
+    return (
+        original_of(workspace, record.summary["original_manifest_id"])
+        if record.manifest_kind == REPRODUCTION
+        else record
+    )
 
 
 def _nothing_to_compare(record: ManifestRecord) -> Refusal:
@@ -61,7 +64,9 @@ def reproduce(job: Job, arguments: Reproduce, rerun_for: Callable[[str], Rerun])
     }
     manifest_id = new_id("manifest")
     payload = Comparison(provenance=manifest.provenance, summary=summary, deltas=deltas)
-    keep_manifest(job, manifest_id, KIND, arguments, payload, None, original.discovery_run_id, original.circuit_id)
+    keep_manifest(
+        job, manifest_id, REPRODUCTION, arguments, payload, None, original.discovery_run_id, original.circuit_id
+    )
     shown = leading(deltas, DEFAULT_PAGE_CHARACTERS)
     rest = call("get_validation_manifest", manifest_id=manifest_id, offset=len(shown))
     return Reproduction(

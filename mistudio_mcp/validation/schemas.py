@@ -210,7 +210,14 @@ class GetManifest(Paging):
     """One of `sections`. Default: the small sections and the first page of the main one."""
 
 
-class Manifest(Result):
+class Whereabouts(Model):
+    imported: bool
+    """It came in a bundle. What it says is then a claim, and earns no rung here."""
+    reproduced_here: bool | None
+    """Whether its latest reproduction here agreed. Null if it has had none."""
+
+
+class Manifest(Result, Whereabouts):
     id: str
     """The manifest."""
     kind: str
@@ -238,7 +245,7 @@ class ListManifests(Paging):
     """Only those of this kind."""
 
 
-class ManifestSummary(Model):
+class ManifestSummary(Whereabouts):
     id: str
     """The manifest_id."""
     kind: str

@@ -74,9 +74,13 @@ CIRCUITS = part(
             part({"layer": st.just(2), "feature": feature(0)}, member_kind=st.just("feature_ref")),
             part({"layer": st.just(5), "feature": feature(70_000)}),
             part(
-                {"layer": st.just(5), "member_kind": st.just("cluster_ref"), "cluster_profile_id": st.just("clp_1")},
+                {
+                    "layer": st.just(5),
+                    "member_kind": st.just("cluster_ref"),
+                    "cluster_profile_id": st.just("clp_1"),
+                    "expanded_members": st.tuples(feature(4), feature(3)).map(list),
+                },
                 cluster_name=TEXT,
-                expanded_members=st.tuples(feature(4), feature(3)).map(list),
             ),
         ).map(list),
     },
@@ -343,7 +347,6 @@ def test_a_broken_document_gets_the_field_and_the_rule_and_changes_nothing(mined
         (broken("edges.0.down.layer", 1), "`edges.0` must ascend"),
         (broken("edges.0.up.feature_idx", 4), "`edges.0.up` is 1:4, and edges must join members"),
         (broken("edges.0.rung", 4), "`edges.0.rung`"),
-        (broken("edges", THEIR_CIRCUIT["edges"] * 2), "`edges.1` repeats"),
         (broken("edges", THEIR_CIRCUIT["edges"] * 201), "at most 200"),
         (broken("saes", [{"layer": 1}]), "`members.1.layer` is 2"),
         (broken("saes.0", ours | {"layer": 0}), "`saes.0.layer` is 0"),

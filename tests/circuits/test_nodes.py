@@ -52,12 +52,13 @@ def test_a_circuit_of_heads_mlps_and_neurons_is_kept_drawn_and_studied(agent, st
     assert circuit["id"] in agent.refusal("delete_asset", id=study.id)
     refused = {
         "run_circuit_faithfulness": "run_genetics_protocol",
-        "export_circuit_definition": "does not fit",
         "export_circuit_slices": "no features",
         "calibrate_circuit_strength": "has no `strength`",
     }
     for tool, reason in refused.items():
         assert reason in agent.refusal(tool, **named)
+    assert "does not fit" in agent.refusal("export_circuit_definition", **named, format="mistudio")
+    assert agent.call("export_circuit_definition", **named)["format"] == "bundle"
 
 
 def test_members_and_edges_that_the_model_cannot_have_are_refused(agent, study):
@@ -102,7 +103,7 @@ def test_nodes_name_units_in_every_tool_and_a_circuit_may_outgrow_the_export(min
     circuit = mined.call("create_circuit", name="Wide", members=members(up, down, *many), edges=[edge(up, down)])
     assert (circuit["rung"], circuit["n_members"], len(circuit["saes"])) == (2, 42, 2)
     assert mined.job("validate_circuit_edges", circuit_id=circuit["id"], candidate_keys=[[up, down, None]])["n_passed"]
-    assert "41 features at layer 0" in mined.refusal("export_circuit_definition", circuit_id=circuit["id"])
+    assert "41 features at layer 0" in mined.call("export_circuit_definition", circuit_id=circuit["id"])["notes"][0]
 
 
 def test_two_saes_on_one_layer_go_through_the_loop_and_the_layer_is_then_ambiguous(mined, data):

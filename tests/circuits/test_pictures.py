@@ -142,19 +142,31 @@ def test_the_neuronpedia_graph_uses_its_numbering_and_the_best_example(agent, ci
     assert [(node["layer"], node["feature"]) for node in nodes[:3]] == [("1", 1), ("2", 18), ("3", 51)]
     assert [metadata["prompt_tokens"][node["ctx_idx"]].strip() for node in nodes[:3]] == [TOKEN] * 3
     assert nodes[0]["clerp"] == LABEL
+    assert (metadata["schema_version"], metadata["info"]["neuronpedia_source_set"]) == (1, "res-jb")
+    assert {node["feature_type"] for node in nodes} == {"cross layer transcoder"}
     assert {link[end] for link in graph["links"] for end in ("source", "target")} == {node["node_id"] for node in nodes}
+
+    # Another set's numbers would load the wrong dashboards, and so would those of a set that it does not have.
+    for other in ("gpt2-small/3-res-other", None):
+        catalog.put(catalog.get(SaeRecord, agent.sae_ids[2]).model_copy(update={"neuronpedia_id": other}))
+        nodes = json.loads(rendered(agent, circuit_id, "neuronpedia").read_text())["nodes"]
+        assert [node["feature_type"] == "unknown" for node in nodes] == [
+            agent.sae_ids[2] in node["node"] for node in nodes
+        ]
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=25), st.randoms(use_true_random=False))
-def test_nodes_never_overlap_and_no_edge_passes_behind_one(layers, random):
+def test_nodes_never_overlap_and_no_edge_passes_behind_one_or_along_another(layers, random):
     used = sorted(set(layers))
     spots = [Spot(used.index(layer), random.choice([20, 50]), random.randrange(2)) for layer in layers]
     pairs = [(a, b) for a in range(len(layers)) for b in range(len(layers)) if layers[a] < layers[b]]
     edges = random.sample(pairs, min(30, len(pairs)))
     layout = arrange(spots, edges, 4, [0, 100])
-    reach = {slot: (spots[slot[0]].breadth if spots[slot[0]].layer == slot[1] else 4) / 2 for slot in layout.centres}
+    reach = {slot: (spots[slot[0]].breadth if slot[0] < len(spots) else 4) / 2 for slot in layout.centres}
+    lanes = [(slot, route[0][0]) for route in layout.routes for slot in route[1:-1]]
+    assert len(dict(lanes)) == len(lanes)
     for slot, centre in layout.centres.items():
-        band = spots[slot[0]].band
+        band = spots[dict(lanes).get(slot, slot[0])].band
         assert (
             layout.bounds[band] - 1e-6 <= centre - reach[slot] < centre + reach[slot] <= layout.bounds[band + 1] + 1e-6
         )

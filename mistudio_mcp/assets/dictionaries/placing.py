@@ -125,6 +125,7 @@ class Placer:
         sae.b_dec += offset
         if not sae.cfg.apply_b_dec_to_input:
             sae.b_enc -= offset @ sae.W_enc
+        sae.cfg.metadata.model_from_pretrained_kwargs["fold_value_biases"] = False  # As the stored copy now is.
 
     def _unexplained(self, sae: Any, reading: Placement) -> float:
         """As a share of the variance at the site. The first token is an outlier in most models."""

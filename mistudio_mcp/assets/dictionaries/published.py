@@ -54,6 +54,15 @@ def published_saes(model: ModelRecord) -> list[Json]:
     ]
 
 
+def neuronpedia_model(name: str) -> str:
+    """Its own id for a model, as the directory shows it. Its other ids are hub names in lower case."""
+    saes = (
+        sae for release in releases().values() if same_model_name(release["model"], name) for sae in release["saes"]
+    )
+    known = next((sae["neuronpedia"] for sae in saes if sae.get("neuronpedia")), None)
+    return str(known).partition("/")[0] if known else re.split(r"[/\\]", name)[-1].lower()
+
+
 def entry_of(release: str, sae_id: str | None) -> Json:
     return next((sae for sae in releases()[release]["saes"] if sae["id"] == sae_id), {})
 

@@ -24,6 +24,7 @@ def stage(
     arguments: Json,
     source: str | None = None,
     sae_name: str | None = None,
+    sae_id: str | None = None,
 ) -> SaeRecord:
     """Checks a dictionary and writes its files for `job.keep`. One that is already known keeps its id."""
     require_tested(sae.cfg.to_dict())
@@ -39,7 +40,7 @@ def stage(
         "context_size": metadata.context_size,
     }
     record = SaeRecord(
-        id=new_id("sae"),
+        id=sae_id or new_id("sae"),
         arguments=arguments,
         model_id=placer.record.id,
         source=source,

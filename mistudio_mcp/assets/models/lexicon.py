@@ -51,8 +51,8 @@ class Lexicon:
         token = getattr(self._tokenizer.model, "unk_token", None)
         return self._tokenizer.token_to_id(token) if token else None
 
-    def decode(self, tokens: Array) -> str:
-        text: str = self._tokenizer.decode(tokens.tolist())
+    def decode(self, tokens: Array, with_special: bool = False) -> str:
+        text: str = self._tokenizer.decode(tokens.tolist(), skip_special_tokens=not with_special)
         return text
 
     def around(self, tokens: Array, position: int) -> tuple[str, str, str]:

@@ -10,6 +10,7 @@ from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.circuits.formats.mib import to_mib
 from mistudio_mcp.circuits.formats.mistudio import to_definition
+from mistudio_mcp.circuits.formats.serving import serving_notes
 from mistudio_mcp.circuits.notes import Faithfulness
 from mistudio_mcp.circuits.schemas import ExportDefinition, Exported, ExportSlices, Slices
 from mistudio_mcp.circuits.structure import Structure
@@ -23,12 +24,16 @@ from mistudio_mcp.store.workspace import Workspace
 
 MOST_INLINE = 400_000
 """Bytes. A reply holds it twice, and clients take 1 MiB."""
-SLICE_CHARACTERS = REPLY_CHARACTERS - 1000
+SLICE_CHARACTERS = REPLY_CHARACTERS - 1500
 
 
-def export_file(circuit: Circuit, stem: str, suffix: str, content: bytes, version: object) -> Path:
+def export_path(circuit: Circuit, stem: str, suffix: str, version: object) -> Path:
     """The name holds a digest of `version`, so that a changed circuit never overwrites an earlier export."""
-    path = circuit.workspace.exports / circuit.record.id / f"{stem}-{digest(version)[:8]}{suffix}"
+    return circuit.workspace.exports / circuit.record.id / f"{stem}-{digest(version)[:8]}{suffix}"
+
+
+def export_file(circuit: Circuit, stem: str, suffix: str, content: bytes, version: object = None) -> Path:
+    path = export_path(circuit, stem, suffix, version or sha256(content).hexdigest())
     with atomically(path) as partial:
         partial.write_bytes(content)
     return path
@@ -58,26 +63,38 @@ def _stamped(provenance: Provenance) -> Provenance:
     )
 
 
-def export_definition(workspace: Workspace, arguments: ExportDefinition) -> Exported:
-    circuit = Circuit.load(workspace, arguments.circuit_id)
-    is_of_components = all(member.node.is_component for member in circuit.members)
-    if (arguments.format or ("mib" if is_of_components else "mistudio")) == "mib":
+def misfit(circuit: Circuit) -> str | None:
+    """Why miStudio's format does not hold it."""
+    try:
+        to_definition(as_measured(circuit))
+    except Refusal as refusal:
+        return str(refusal)
+    return None
+
+
+def export_document(circuit: Circuit, arguments: ExportDefinition) -> Exported:
+    if arguments.format == "mib":
         document = to_mib(circuit)
-        content = json.dumps(document).encode()
-        path = export_file(circuit, "mib", ".json", content, sha256(content).hexdigest())
+        content, notes = json.dumps(document).encode(), []
+        path = export_file(circuit, "mib", ".json", content)
         if arguments.inline and len(content) > MOST_INLINE:
             raise Refusal(f"The graph is too long for a reply. It is in {path}.")
     else:
         definition = to_definition(as_measured(circuit))
         document = definition.model_copy(update={"provenance": _stamped(definition.provenance)}).model_dump(mode="json")
-        path = export_file(circuit, "circuit", ".json", as_json(document), definition.model_dump(mode="json"))
-    inline = len(json.dumps(document)) <= REPLY_CHARACTERS if arguments.inline is None else arguments.inline
-    advice = (
-        None
-        if inline
-        else "The document is in the file." + " inline=true returns it here too." * (not is_of_components)
+        content = as_json(document)
+        path = export_file(circuit, "circuit", ".json", content, definition.model_dump(mode="json"))
+        notes = serving_notes(circuit, len(content))
+    fits = len(content) < MOST_INLINE and len(json.dumps([document, notes])) <= REPLY_CHARACTERS
+    inline = fits if arguments.inline is None else arguments.inline
+    advice = "The document is in the file." + " inline=true returns it here too." * (arguments.format != "mib")
+    return Exported(
+        format=arguments.format or "mistudio",
+        path=str(path),
+        definition=document if inline else None,
+        notes=notes,
+        next=None if inline else advice,
     )
-    return Exported(path=str(path), definition=document if inline else None, next=advice)
 
 
 def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
@@ -90,7 +107,7 @@ def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
         mode="json"
     )
     version = [as_measured(circuit).model_dump_json(), circuit.rung, claim]
-    path = export_file(circuit, "slices", ".json", as_json(bundle), version)
+    path = export_file(circuit, "slices", ".json", content := as_json(bundle), version)
     shown = leading(map(_fitting, bundle["definitions"][arguments.offset :]), SLICE_CHARACTERS)
     more = end if (end := arguments.offset + len(shown)) < len(slices) else None
     return Slices(
@@ -100,6 +117,7 @@ def export_slices(workspace: Workspace, arguments: ExportSlices) -> Slices:
         rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
         slices=shown,
         path=str(path),
+        notes=serving_notes(circuit, len(content)),
         total=len(slices),
         next_offset=more,
         next=call("export_circuit_slices", circuit_id=circuit.record.id, offset=more) if more else None,
@@ -132,7 +150,7 @@ def _slice(circuit: Circuit, sae: Dictionary, claim: str) -> Json:
         "parent_claim": claim,
         "model": about.model,
         "sae": circuit.structure.stated(sae) or SaeRef(layer=layer),
-        "members": [features[index] for index in sorted(features)],
+        "members": [features[index].as_exported() for index in sorted(features)],
         "budget": budget,
         "provenance": _stamped(about.provenance).model_copy(update={"source_note": note}),
     }

@@ -76,13 +76,17 @@ def _kind_by_shape(document: Json) -> str | None:
     return "mistudio.cluster-definition" if lists_features and "saes" not in document else None
 
 
-def _read(workspace: Workspace, source: str) -> bytes:
+def file_named(workspace: Workspace, source: str) -> Path:
     resolved = Path(source).resolve()
     # The client that asks has written those exports, so they are no secret.
     path = resolved if resolved.is_relative_to(workspace.exports) else workspace.locate(source)
     if path is None or not path.is_file():
         raise workspace.not_found(source)
-    with path.open("rb") as file:
+    return path
+
+
+def _read(workspace: Workspace, source: str) -> bytes:
+    with file_named(workspace, source).open("rb") as file:
         return file.read(MAX_GRAPH_BYTES + 1)
 
 
@@ -109,6 +113,8 @@ def _import_circuit(workspace: Workspace, definition: CircuitDefinition, argumen
     catalog.put(record)
     circuit = Circuit(workspace, record)
     notes = ["Its faithfulness is a claim until this copy is tested."] if definition.faithfulness else []
+    if repeated := len(definition.edges) - len(structure.edges):
+        notes.append(f"{repeated} edges repeat earlier ones, and were left out.")
     return Imported(circuit=show(circuit, notes), next=circuit.next_step)
 
 

@@ -24,6 +24,8 @@ from mistudio_mcp.schema import Index, Json
 
 MOST_EDGES = 200
 MOST_SAES = 16
+HOOK_TYPES = ("residual", "mlp", "attention")
+DOES_NOT_FIT = "The circuit does not fit miStudio's format."
 
 
 class DocumentMember(DocumentPart):
@@ -126,6 +128,7 @@ def from_definition(definition: CircuitDefinition, known: Sequence[Dictionary]) 
     for number, member in enumerate(definition.members):
         structure.members.append(member.on(structure.dictionary_on(member.layer, f"members.{number}")))
     structure.check_members()
+    structure.members += _ends_inside_clusters(definition, structure.members)
     index = MemberIndex(structure)
     for number, edge in enumerate(definition.edges):
         ends, foreign = {}, {}
@@ -136,14 +139,29 @@ def from_definition(definition: CircuitDefinition, known: Sequence[Dictionary]) 
         notes = edge.model_dump(exclude={"up", "down"})
         sign = notes.pop("sign") if notes.get("sign") == -1 else 1  # Ours. Another writer may use the key otherwise.
         structure.edges.append(Connection(**ends, sign=sign, notes=notes, foreign=foreign))
+    # miStudio lets an edge be listed again, as with another type.
+    firsts = {(edge.up, edge.down, edge.positions): edge for edge in reversed(structure.edges)}
+    structure.edges = [edge for edge in structure.edges if firsts[edge.up, edge.down, edge.positions] is edge]
     structure.check_edges()
     return structure
 
 
+def _ends_inside_clusters(definition: CircuitDefinition, members: Sequence[Member]) -> list[Member]:
+    """An edge may end on one feature of a cluster. Here each end is a member."""
+    ends = {(end.layer, end.feature_idx) for e in definition.edges for end in (e.up, e.down) if end.kind == "feature"}
+    ends -= {(member.node.layer, member.node.index) for member in members if member.node.kind == "feature"}
+    inside = {
+        (member.node.layer, own.feature_idx): Member(node=member.node.sae.feature(own.feature_idx), features=[own])
+        for member in reversed(members)
+        for own in member.features
+    }
+    return [inside[key].model_copy(deep=True) for key in sorted(inside) if key in ends]
+
+
 def to_definition(structure: Structure) -> CircuitDefinition:
-    lead = "The circuit does not fit miStudio's format."
-    if other := next((member.node for member in structure.members if not member.node.is_unit), None):
-        raise Refusal(f"{lead} That holds features and clusters, and not {other.name}. render_circuit can write it up.")
+    """One that miStudio's own validators accept, which ask more than its JSON Schema does."""
+    if reason := _misfit(structure):
+        raise Refusal(f"{DOES_NOT_FIT} {reason}")
 
     def end(edge: Connection, side: str) -> Json:
         node = structure.members[getattr(edge, side)].node
@@ -154,13 +172,59 @@ def to_definition(structure: Structure) -> CircuitDefinition:
         ends = {side: end(edge, side) for side in ("up", "down")}
         return edge.notes.model_dump() | ends | ({"sign": -1} if edge.sign < 0 else {})
 
-    def is_spare(entry: SaeEntry) -> bool:
-        shares_layer = entry.bound and len(structure.dictionaries_on(entry.bound.site.layer)) > 1
-        return bool(shares_layer) and all(member.node.dictionary != entry.bound for member in structure.members)
-
-    document = structure.about.model_dump() | {
-        "saes": [entry.stated for entry in structure.saes if not is_spare(entry)],
-        "members": [member.foreign | member_keys(member, member.features) for member in structure.members],
+    document: Json = structure.about.model_dump() | {
+        "saes": _saes_by_layer(structure),
+        "members": _members(structure),
         "edges": list(map(edge_keys, structure.edges)),
     }
-    return parse(CircuitDefinition, document, lead=lead)
+    if band := document["calibration"]:
+        band["sweet_spot"] = min(max(band["sweet_spot"], band["onset"]), band["cliff"])
+    return parse(CircuitDefinition, document, lead=DOES_NOT_FIT)
+
+
+def _misfit(structure: Structure) -> str | None:
+    nodes = [member.node for member in structure.members]
+    if other := next((node for node in nodes if not node.is_unit), None):
+        return f"That holds features and clusters, and not {other.name}."
+    if other := next((node for node in nodes if node.site.kind not in HOOK_TYPES), None):
+        return f"That has no dictionaries on the site {other.site.kind}, where {other.name} is."
+    if hollow := next((member for member in structure.members if not member.features), None):
+        return f"That needs the features of each cluster, and {hollow.title} came without them."
+    if edge := next((edge for edge in structure.edges if nodes[edge.up].layer == nodes[edge.down].layer), None):
+        return f"That has no edges within a layer, such as the one from {nodes[edge.up].name}."
+    held = Counter(node.sae.feature(index) for node in nodes if node.cluster_id for index in node.indices)
+    if shared := next((feature for feature, count in held.items() if count > 1), None):
+        return f"That has no clusters that overlap, and two hold {shared.name}."
+    return None
+
+
+def _saes_by_layer(structure: Structure) -> list[SaeRef]:
+    """Each needs its layer. Of two on one layer, one that no member is of is left out."""
+    used = {member.node.sae for member in structure.members}
+
+    def is_spare(entry: SaeEntry) -> bool:
+        return bool(
+            entry.bound and entry.bound not in used and len(structure.dictionaries_on(entry.bound.site.layer)) > 1
+        )
+
+    placed = [entry.stated for entry in structure.saes if entry.stated.layer is not None and not is_spare(entry)]
+    unplaced = [entry.stated for entry in structure.saes if entry.stated.layer is None]
+    lacking = sorted({sae.site.layer for sae in used} - {ref.layer for ref in placed if ref.layer is not None})
+    known = unplaced[0] if len(unplaced) == len(lacking) == 1 else SaeRef()
+    return [*placed, *(known.model_copy(update={"layer": layer}) for layer in lacking)]
+
+
+def _members(structure: Structure) -> list[Json]:
+    """A feature that a cluster holds is listed there alone, with the strength that it is steered by."""
+    every = [(member.node.sae.feature(own.feature_idx), own) for member in structure.members for own in member.features]
+    steered = dict(reversed(every))
+    clustered = {m.node.sae.feature(index) for m in structure.members if m.node.cluster_id for index in m.node.indices}
+    return [
+        member.foreign
+        | member_keys(
+            member, [steered[member.node.sae.feature(own.feature_idx)].as_exported() for own in member.features]
+        )
+        | ({"cluster_profile_id": member.node.cluster_id} if member.node.cluster_id else {})
+        for member in structure.members
+        if member.node not in clustered
+    ]

@@ -77,7 +77,8 @@ class Arrow:
     def tag(self) -> str:
         link, across = self.link, None
         if self.crosses:
-            across = f"head {self._heads[0]}{'' if link.head_shares else '?'}" if self._heads else "attention"
+            heads = list(link.head_shares) or link.measured().heads_between(link.edge.up, link.edge.down)
+            across = "via L{}H{}".format(*heads[0]) + "?" * (not link.head_shares) if heads else "via attention"
         return " ".join(filter(None, [link.edge.port, across, self.tally]))
 
     @property

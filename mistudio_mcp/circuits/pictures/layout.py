@@ -1,8 +1,8 @@
 """Placing a layered graph across its layers, in pixels.
 
-An edge that skips a layer passes through a lane of its own source there, and so never behind a node. In a few sweeps,
-each layer is ordered by the mean place of its neighbours (Sugiyama's heuristic), and moved as near to that as its nodes
-can get without touching.
+An edge that skips a layer passes through a lane of its own there, and so never behind a node or along another edge.
+In a few sweeps, each layer is ordered by the mean place of its neighbours (Sugiyama's heuristic), and moved as near to
+that as its nodes can get without touching.
 """
 
 from collections import defaultdict
@@ -15,12 +15,14 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 SWEEPS = 8
+MOST_LANES = 150
+"""With more long edges than this, those of one source share a lane."""
 MARGIN = 10
 """At each side of a band."""
 
 Point = tuple[float, float]
 Slot = tuple[int, int]
-"""A node and a layer. It is a lane unless that is the node's own layer."""
+"""A node and its layer, or a lane and a layer that it crosses. Lanes are numbered after the nodes."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,23 @@ class Layout:
 def arrange(spots: Sequence[Spot], edges: Sequence[tuple[int, int]], lane: float, least: Sequence[float]) -> Layout:
     """`lane` is the breadth of a lane, and `least` that of each band."""
     home = [spot.layer for spot in spots]
-    routes = [[*((up, layer) for layer in range(home[up], home[down])), (down, home[down])] for up, down in edges]
+    are_shared = sum(home[down] - home[up] > 1 for up, down in edges) > MOST_LANES
+    lanes = [len(spots) + (up if are_shared else number) for number, (up, _) in enumerate(edges)]
+    routes = [
+        [(up, home[up]), *((own, layer) for layer in range(home[up] + 1, home[down])), (down, home[down])]
+        for own, (up, down) in zip(lanes, edges, strict=True)
+    ]
+    band_of = {number: spot.band for number, spot in enumerate(spots)}
+    band_of |= {own: spots[up].band for own, (up, _) in zip(lanes, edges, strict=True)}
     cells: dict[tuple[int, int], list[Slot]] = defaultdict(list)
     for slot in dict.fromkeys([*enumerate(home), *(slot for route in routes for slot in route)]):
-        cells[slot[1], spots[slot[0]].band].append(slot)
+        cells[slot[1], band_of[slot[0]]].append(slot)
     neighbours: dict[Slot, dict[Slot, None]] = defaultdict(dict)
     for first, second in (step for route in routes for step in pairwise(route)):
         neighbours[first][second] = neighbours[second][first] = None
 
     def breadth(slot: Slot) -> float:
-        return spots[slot[0]].breadth if home[slot[0]] == slot[1] else lane
+        return spots[slot[0]].breadth if slot[0] < len(spots) else lane
 
     breadths = list(least)
     for (_, band), slots in cells.items():
@@ -71,7 +80,7 @@ def arrange(spots: Sequence[Spot], edges: Sequence[tuple[int, int]], lane: float
         centres.update(zip(slots, (starts + packed).tolist(), strict=True))
 
     def pull(slot: Slot, band: int, side: int) -> float:
-        near = [other for other in neighbours[slot] if other[1] == slot[1] + side and spots[other[0]].band == band]
+        near = [other for other in neighbours[slot] if other[1] == slot[1] + side and band_of[other[0]] == band]
         return fmean([centres[other] for other in near] or [centres[slot]])
 
     for (_, band), slots in cells.items():

@@ -99,7 +99,7 @@ def by_layer(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> Plate:
 
     headings = {spot.layer: _heading(node) for spot, node in zip(spots, nodes, strict=True)}
     captions = [Caption(left[at] + NODE_WIDTH / 2, 12, text, 12, INK, True, True) for at, text in headings.items()]
-    remarks = ["Between tokens: the leading head and its measured share; ? if only seen to look."]
+    remarks = ["Between tokens: via L3H2 names the leading head, 2 of layer 3; ? if it was only seen to look."]
     frames, strokes = list(map(frame, range(len(boxes)))), list(map(stroke, range(len(arrows))))
     size = left[-1] + NODE_WIDTH, HEADING + layout.bounds[-1]
     return Plate(*size, frames, strokes, captions, remarks=remarks * any(arrow.crosses for arrow in arrows))

@@ -31,8 +31,9 @@ SEARCHED_EXAMPLES = 50
 THINNEST, THICKEST = 1.2, 5.5
 
 
-def effect_of(link: Link) -> float | None:
-    return link.validation.details["effect_size"] if link.validation else None
+def weight_of(link: Link) -> float:
+    """Its effect size. On a behaviour, an estimate is on that scale and stands in for it."""
+    return link.strength or 0 if link.roles or link.validation else 0
 
 
 class Scene:
@@ -69,8 +70,7 @@ class Scene:
         return Box(member, interleaved(lists, SHOWN_TOKENS) or member.top_tokens or [], reading)
 
     def _size(self, link: Link) -> float:
-        """On a behaviour, an estimate is on the scale of an effect and stands in for it."""
-        return abs((link.strength if link.roles else effect_of(link)) or 0)
+        return abs(weight_of(link))
 
     def _width(self, link: Link) -> float:
         share = self._size(link) / max(self.largest_effect, 0.1)

@@ -1,26 +1,15 @@
 from anyio.to_thread import run_sync
 
-from mistudio_mcp import registry
-from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features import clusters, lookup, schemas, search
 from mistudio_mcp.features.inspection.schemas import Inspection, InspectPrompt
 from mistudio_mcp.server.tool import ADDS, CORE, READS, Call, Tool, hints, quick_tool
-from mistudio_mcp.server.waiting import job_tool, wait_for
-
-PASSAGE_SECONDS = 40
+from mistudio_mcp.server.waiting import finished_within_call, job_tool
 
 
 async def search_features(call: Call, arguments: schemas.SearchFeatures) -> schemas.FoundFeatures:
     if not arguments.text:
         return await run_sync(search.search, call.executor.workspace, arguments)
-    task = await run_sync(registry.submit, call.executor, "search_features", arguments)
-    task = await wait_for(call, task, PASSAGE_SECONDS)
-    if task.result is None:
-        raise Refusal(
-            task.error
-            or f"The passage is {task.status} as {task.id}. {task.message} Repeat this call for its features."
-        )
-    return schemas.FoundFeatures.model_validate(task.result)
+    return schemas.FoundFeatures.model_validate(await finished_within_call(call, "search_features", arguments))
 
 
 TOOLS = [

@@ -1,0 +1,94 @@
+"""`bundle.json`, which lists what a bundle holds. docs/formats.md describes the archive."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mistudio_mcp.circuits.structure import Structure
+from mistudio_mcp.schema import Index, Json, Model, Name
+from mistudio_mcp.store.records import Sited
+
+FILE = "bundle.json"
+KIND = "mistudio-mcp.bundle"
+FORMAT_VERSION = 1
+CONFIGURATION, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+
+RecordId = Annotated[str, Field(pattern=r"^[a-z]+_[0-9a-f]{10}$")]
+"""It becomes the name of a folder."""
+HubName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$", max_length=200)]
+
+
+class BundledModel(Model):
+    hub_id: HubName | None
+    """None if it was registered from a folder."""
+    name: str
+    revision: str | None
+    dtype: Literal["float32", "bfloat16", "float16"]
+    fingerprint: str
+
+
+class BundledDictionary(Sited):
+    id: RecordId
+    fingerprint: str
+    centered: bool
+    source: HubName | None
+    """A release or a repository. Without one, the weights are in the bundle."""
+    sae_name: str | None
+    hook_name: str | None
+    """As it was given to register_sae."""
+
+    @property
+    def folder(self) -> str:
+        return f"dictionaries/{self.id}"
+
+    @property
+    def registration(self) -> Json:
+        return self.model_dump(include={"source", "sae_name", "hook_name", "centered"}, exclude_none=True)
+
+
+class BundledBehavior(Model):
+    id: RecordId
+    name: Name
+
+    @property
+    def folder(self) -> str:
+        return f"behaviors/{self.id}"
+
+
+class BundledManifest(Model):
+    id: RecordId
+    kind: str
+    created_at: str
+    arguments: Json
+    summary: Json
+
+    @property
+    def folder(self) -> str:
+        return f"manifests/{self.id}"
+
+
+class BundledLabel(Model):
+    sae_id: RecordId
+    feature_idx: Index
+    label: str = Field(max_length=2000)
+    label_test: str
+    """For a reader. It is not imported."""
+
+
+class Header(Model):
+    kind: Literal["mistudio-mcp.bundle"] = "mistudio-mcp.bundle"
+    format_version: int = FORMAT_VERSION
+    written_by: str
+    claim: str
+    rung: int
+    """These two are as they stood where it was written."""
+    model: BundledModel
+    circuit: Structure
+    behavior_id: RecordId | None
+    labels: list[BundledLabel]
+    dictionaries: list[BundledDictionary]
+    behaviors: list[BundledBehavior]
+    corpora: list[Json]
+    manifests: list[BundledManifest]
+    files: dict[str, str]
+    """The SHA-256 of each of the others."""

@@ -1,0 +1,1 @@
+"""A circuit in Neuronpedia's graph format, which describes one prompt."""
