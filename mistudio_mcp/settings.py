@@ -59,6 +59,8 @@ class Settings(JudgeSettings, BaseSettings):
     """`auto` (CUDA, then MPS, then CPU) or a torch device."""
     cache_gb: float | None = Field(default=None, ge=0)
     """For models and SAEs that stay loaded between jobs. Default: half of a CUDA card, or a quarter of the RAM."""
+    cluster: str | None = None
+    """The address of a Dask scheduler whose workers run captures."""
     allow_dirs: Annotated[list[Path] | None, NoDecode] = None
     """Folders that tools may read, beside the home's inbox."""
     allow_hosts: Annotated[list[str], NoDecode, Names] = []

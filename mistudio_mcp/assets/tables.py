@@ -4,8 +4,10 @@ import csv
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ from mistudio_mcp.errors import Refusal
 MAX_FILE_BYTES = 2**29
 HEADER_SEARCH_ROWS = 20
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+
+Lines = Callable[[], Iterator[str]]
+"""Reads a file from its start. A table is gone through more than once, and never held whole."""
 
 csv.field_size_limit(MAX_FILE_BYTES)
 
@@ -46,18 +51,21 @@ def reading(path: Path) -> Iterator[None]:
         raise Refusal(f"{path} cannot be read as {format_of(path)}: {error}") from error
 
 
-def read_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) -> tuple[list[str], list[list[str]]]:
-    """The first row that `is_header` under one of the usual delimiters, and the rows below it.
+def read_table(
+    lines: Lines, path: Path, is_header: Callable[[list[str]], bool]
+) -> tuple[list[str], Iterator[list[str]]]:
+    """The first row that `is_header` under one of the usual delimiters, and the rows below it as they are read.
     Without such a row: the first line's cells, for the caller's message, and no rows."""
     delimiters = "\t,;" if format_of(path) == ".tsv" else ",;\t"
-    lines, top = text.split("\n"), len(text) - len(text.lstrip("\n"))
-    for skipped, line in enumerate(lines[top : top + HEADER_SEARCH_ROWS], start=top):
+    top = sum(1 for _ in takewhile(lambda line: line == "\n", lines()))
+    head = [line.removesuffix("\n") for line in islice(lines(), top, top + 3 * HEADER_SEARCH_ROWS)]
+    for number, line in enumerate(head[:HEADER_SEARCH_ROWS]):
         for delimiter in delimiters:
             header = next(csv.reader([line], delimiter=delimiter), [])
-            if is_header(header) and (skipped == top or _starts_table(lines, skipped, delimiter)):
-                return header, _cells(lines, skipped + 1, delimiter, header, path)
-    first = next((line for line in lines if line.strip()), "")
-    return [first] if is_header(cells := re.split(r"[,;\t]", first)) else cells if first else [], []
+            if is_header(header) and (number == 0 or _starts_table(head, number, delimiter)):
+                return header, _cells(lines, top + number + 1, delimiter, header, path)
+    first = next((line for line in head if line.strip()), "")
+    return [first] if is_header(cells := re.split(r"[,;\t]", first)) else cells if first else [], iter([])
 
 
 def _starts_table(lines: list[str], number: int, delimiter: str) -> bool:
@@ -72,51 +80,56 @@ def _starts_table(lines: list[str], number: int, delimiter: str) -> bool:
     return filled_above < width and (len(cells(below)) == width or below.count('"') % 2 == 1)
 
 
-def _cells(lines: list[str], first: int, delimiter: str, header: list[str], path: Path) -> list[list[str]]:
-    body = "\n".join(lines[first:])
+def _cells(lines: Lines, first: int, delimiter: str, header: list[str], path: Path) -> Iterator[list[str]]:
+    def body() -> Iterator[str]:
+        return islice(lines(), first, None)
+
     # A space before a cell is padding only if the header has it too, or if a quote follows it.
-    padded = any(name.startswith(" ") for name in header) or f'{delimiter} "' in body
-    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded}
+    padded = any(name.startswith(" ") for name in header) or any(f'{delimiter} "' in line for line in body())
+    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
+    if delimiter == "\t":
+        try:
+            deque(csv.reader(body(), **options), maxlen=0)
+        except csv.Error:
+            # Many programs write tab-separated text without quoting, and a quote is then just a character.
+            options |= {"quoting": csv.QUOTE_NONE}
+        if len(header) > 1:
+            _refuse_swallowed_rows(csv.reader(body(), **options), body(), first, len(header), path)
     try:
-        rows = list(csv.reader(io.StringIO(body), strict=True, **options))
+        for number, row in enumerate(csv.reader(body(), **options), start=1):
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise Refusal(
+                    f"Row {number} below the header of {path} has {len(row)} cells, and the header "
+                    f"{len(header)}. Put text that contains {delimiter!r} in double quotes."
+                )
+            if row != header:
+                yield (row + [""] * len(header))[: len(header)]
     except csv.Error as error:
-        if delimiter != "\t":
-            raise csv.Error(f"{error}. A quote inside a quoted cell must be doubled.") from error
-        # Many programs write tab-separated text without quoting, and a quote is then just a character.
-        rows = list(csv.reader(io.StringIO(body), quoting=csv.QUOTE_NONE, **options))
-    if delimiter == "\t" and len(header) > 1:
-        _refuse_swallowed_rows(rows, lines, first, len(header), path)
-    for number, row in enumerate(rows, start=1):
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise Refusal(
-                f"Row {number} below the header of {path} has {len(row)} cells, and the header "
-                f"{len(header)}. Put text that contains {delimiter!r} in double quotes."
-            )
-    return [(row + [""] * len(header))[: len(header)] for row in rows if row != header]
+        raise csv.Error(f"{error}. A quote inside a quoted cell must be doubled.") from error
 
 
-def _refuse_swallowed_rows(rows: list[list[str]], lines: list[str], first: int, width: int, path: Path) -> None:
+def _refuse_swallowed_rows(rows: Iterator[list[str]], lines: Iterator[str], first: int, width: int, path: Path) -> None:
     """In text that was written without quoting, two stray quotes can pass for one quoted cell."""
     for row in rows:
-        n_lines = 1 + sum(cell.count("\n") for cell in row)
-        if n_lines > 1 and all(line.count("\t") == width - 1 for line in lines[first : first + n_lines] if line):
+        own = list(islice(lines, 1 + sum(cell.count("\n") for cell in row)))
+        if len(own) > 1 and all(line.count("\t") == width - 1 for line in own if line != "\n"):
             raise Refusal(
-                f'The quote (") that opens a cell on line {first + 1} of {path} is closed on line {first + n_lines}, '
+                f'The quote (") that opens a cell on line {first + 1} of {path} is closed on line {first + len(own)}, '
                 "and the lines between look like rows. If they are, put that cell in quotes and double its own. "
                 "If it is one cell, save the file as csv or jsonl."
             )
-        first += n_lines
+        first += len(own)
 
 
-def decode(path: Path, most_bytes: int) -> str:
+def lines_of(path: Path, most_bytes: int) -> Iterator[str]:
     with pa.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
-        data = stream.read(most_bytes + 1)
-    if len(data) > most_bytes:
-        raise Refusal(f"{path} holds more than {most_bytes >> 20} MiB of text. Use a part of it.")
-    text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    if "\0" in text:
-        raise Refusal(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text
+        text, room = io.TextIOWrapper(stream, encoding="utf-8-sig"), most_bytes
+        while line := text.readline(room + 1):
+            if (room := room - len(line.encode())) < 0:
+                raise Refusal(f"{path} holds more than {most_bytes >> 20} MiB of text. Use a part of it.")
+            if "\0" in line:
+                raise Refusal(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+            yield line
 
 
 def json_rows(text: str, path: Path, is_row: Callable[[Mapping[str, Any]], bool]) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import pyarrow.parquet as pq
 
 from mistudio_mcp.assets.corpora.reader import as_text
-from mistudio_mcp.assets.tables import decode, folded, format_of, is_chat, json_rows, read_table, reading
+from mistudio_mcp.assets.tables import folded, format_of, is_chat, json_rows, lines_of, read_table, reading
 from mistudio_mcp.behaviors import columns
 from mistudio_mcp.behaviors.cases import Case
 from mistudio_mcp.behaviors.columns import Chosen, Row, is_blank, value_at
@@ -78,16 +78,19 @@ def _rows(path: Path, given: Columns) -> list[Any]:
             if file.metadata.num_rows > MAX_ROWS:
                 raise Refusal(f"{path} has more than {MAX_ROWS:,} rows. Use a part of it.")
             return list(file.read().to_pylist())
-    text, prompts = decode(path, MAX_BYTES), columns.names_for("prompt", given)
+    lines, prompts = list(lines_of(path, MAX_BYTES)), columns.names_for("prompt", given)
 
     def has_prompt(row: Row) -> bool:
         return any(value_at(row, name) is not None for name in prompts)
 
     if format_of(path) in (".json", ".jsonl"):
-        return list(json_rows(text, path, has_prompt))
-    header, rows = read_table(text, path, lambda names: len(names) > 1 and has_prompt(dict.fromkeys(names, "")))
-    if not rows:  # For the refusal, which guesses from the cells.
-        header, rows = read_table(text, path, lambda names: sum(bool(name.strip()) for name in names) > 1)
+        return list(json_rows("".join(lines), path, has_prompt))
+    header, cells = read_table(
+        lines.__iter__, path, lambda names: len(names) > 1 and has_prompt(dict.fromkeys(names, ""))
+    )
+    if not (rows := list(cells)):  # For the refusal, which guesses from the cells.
+        header, cells = read_table(lines.__iter__, path, lambda names: sum(bool(name.strip()) for name in names) > 1)
+        rows = list(cells)
     if header and not rows and len(header) == 1:
         raise Refusal(f"{path} needs a header with the columns `prompt` and `answer`. It has: {header[0][:100]}.")
     known = [folded(name) for field in columns.USUAL_NAMES for name in columns.names_for(field, given)]

@@ -2,12 +2,15 @@
 
 1. Sample documents, cut them into windows, and split them 80/20.
 2. Probe: fix the thresholds, check the SAEs, estimate the cost. Unconfirmed calls stop here.
-3. Write one shard after another. A repeated call skips those that are whole, and so also repairs.
+3. Write one shard after another, computed here or on a cluster.
+   A repeated call skips those that are whole, and so also repairs.
 4. Summarise each feature, and mark the capture complete.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -27,15 +30,23 @@ from mistudio_mcp.errors import Refusal
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.jobs.tasks import Tasks
 from mistudio_mcp.schema import call, recorded
-from mistudio_mcp.store.events import COUNTED, FORMAT_VERSION, OUTLIER, SPECIAL, EventStore
+from mistudio_mcp.store.events import COUNTED, FORMAT_VERSION, OUTLIER, SPECIAL, EventStore, Shard, Windows
 from mistudio_mcp.store.files import require_disk_space
 from mistudio_mcp.store.records import CaptureRecord, new_id
 
 _SMALLER = "Lower sample_cap or raise epsilon"
 
+Shards = Iterator[tuple[int, Shard]]
+
 
 def capture(job: Job, arguments: StartCapture) -> CaptureResult:
     request = resolve(job.workspace, arguments)
+    client = None
+    if arguments.confirm and job.workspace.cluster:
+        from mistudio_mcp.capture.cluster import connected  # Dask is optional.
+
+        job.progress(0, "Connecting to the cluster.")
+        client = job.cleanup.enter_context(connected(job.workspace.cluster))
     runner = load_runner(job, request.model, request.saes)
     plan = _plan(job, request, runner.model)
     probe = run_probe(request, runner, plan.windows, job.phase(0.03, 0.07, "Probing."))
@@ -47,8 +58,14 @@ def capture(job: Job, arguments: StartCapture) -> CaptureResult:
         store = EventStore(job.workspace.folder(record))
         store.drop_damaged(record.n_shards, [at.stored_as for at in record.layers], bool(record.attention))
         store.write_windows(plan.windows)
-        recorder = Recorder(runner, record.layers, record.attention, store.windows)
-        _write_missing_shards(job, store, recorder, probe.estimate)
+        store.remove_partial_files()
+        missing = {index: own for index, own in enumerate(shards(store.windows)) if not store.has_shard(index)}
+        recorded_now = (
+            _on_cluster(job, client, request, record, store.windows, missing)
+            if client
+            else _here(job, Recorder(runner, record.layers, record.attention, store.windows), record, missing)
+        )
+        _write(store, recorded_now, probe.estimate.bytes / record.n_shards)
         _finish(job, request, record, store)
     job.keep(record)
     return _result(request, record, estimate=None)
@@ -112,18 +129,41 @@ def _claim(job: Job, request: CaptureRequest, plan: WindowPlan, probe: Pilot) ->
     return record
 
 
-def _write_missing_shards(job: Job, store: EventStore, recorder: Recorder, estimate: Estimate) -> None:
-    store.remove_partial_files()
-    starts = store.windows.starts / len(store.windows.token_ids)
+def _progress_at(n_shards_done: float, record: CaptureRecord) -> float:
+    return 0.07 + 0.9 * n_shards_done / record.n_shards
+
+
+def _here(job: Job, recorder: Recorder, record: CaptureRecord, missing: dict[int, range]) -> Shards:
+    for done, (index, chosen) in enumerate(missing.items(), start=record.n_shards - len(missing)):
+        progress = job.phase(_progress_at(done, record), _progress_at(done + 1, record), "Capturing.")
+        yield index, recorder.record(chosen, progress)
+
+
+def _on_cluster(
+    job: Job, client: Any, request: CaptureRequest, record: CaptureRecord, windows: Windows, missing: dict[int, range]
+) -> Shards:
+    from mistudio_mcp.capture.cluster import recorded_shards
+    from mistudio_mcp.capture.remote import Files, Order
+
+    def report(message: str) -> None:
+        job.progress(_progress_at(done, record), message)
+
+    saes = [(sae, Files(job.workspace.folder(sae), sae.files)) for sae in request.saes]
+    done = record.n_shards - len(missing)
+    for shard in recorded_shards(
+        client, Order(request.model, saes, record.layers, record.attention), windows, missing, report
+    ):
+        done += 1
+        yield shard
+
+
+def _write(store: EventStore, recorded_now: Shards, shard_bytes: float) -> None:
     with ThreadPoolExecutor(1) as writer:  # Writes one shard while the next is computed.
         writing = writer.submit(lambda: None)
-        for index, chosen in enumerate(shards(store.windows)):
-            if not store.has_shard(index):
-                start, end = starts[chosen.start], starts[chosen.stop]
-                require_disk_space(store.folder, estimate.bytes * (end - start), f"{_SMALLER} for a smaller capture")
-                shard = recorder.record(chosen, job.phase(0.07 + 0.9 * start, 0.07 + 0.9 * end, "Capturing."))
-                writing.result()
-                writing = writer.submit(store.write_shard, index, shard)
+        for index, shard in recorded_now:
+            writing.result()
+            require_disk_space(store.folder, shard_bytes, f"{_SMALLER} for a smaller capture")
+            writing = writer.submit(store.write_shard, index, shard)
         writing.result()
 
 

@@ -22,7 +22,7 @@ from mistudio_mcp.graph.nodes import Node, features_by_dictionary, in_order
 from mistudio_mcp.graph.schemas import CandidateKey, NodeView, ends_of
 from mistudio_mcp.graph.standing import Attempt, Standing, Tally
 from mistudio_mcp.schema import Json, call
-from mistudio_mcp.store.attempts import standings
+from mistudio_mcp.store.attempts import n_attempts, standings
 from mistudio_mcp.store.labels import Labels
 from mistudio_mcp.store.manifests import Origin, reproduced_here
 from mistudio_mcp.store.records import BehaviorRecord, CircuitRecord, ManifestRecord, ModelRecord, SaeRecord
@@ -34,6 +34,8 @@ SHOWN_SUBJECTS = 8
 class Circuit:
     def __init__(self, workspace: Workspace, record: CircuitRecord) -> None:
         self.workspace, self.record = workspace, record
+        self.n_attempts = n_attempts(workspace.catalog)
+        """Before any of its evidence is read."""
         self.saes = {sae.dictionary: sae for sae in (workspace.catalog.get(SaeRecord, n) for n in record.sae_ids)}
         self.model = workspace.catalog.get_if_present(ModelRecord, record.model_id)
         self.structure = (

@@ -6,21 +6,19 @@ from pydantic_core import to_json
 
 from mistudio_mcp.capture.view import SHOWN_TOKENS
 from mistudio_mcp.circuits.circuit import Circuit
-from mistudio_mcp.circuits.claim import claim_of
 from mistudio_mcp.circuits.formats.mistudio import member_keys
 from mistudio_mcp.circuits.link import Link
-from mistudio_mcp.circuits.schemas import CircuitResult, Circuits, CircuitSummary, GetCircuit, ListCircuits, SaeInput
+from mistudio_mcp.circuits.schemas import CircuitResult, GetCircuit, SaeInput
 from mistudio_mcp.circuits.structure import Member
+from mistudio_mcp.circuits.summaries import summarize
 from mistudio_mcp.discovery.candidates import known_type
 from mistudio_mcp.features.interchange import ProfileMember
 from mistudio_mcp.graph.evidence import language_warning
 from mistudio_mcp.graph.schemas import reference
 from mistudio_mcp.schema import Json, call, leading
-from mistudio_mcp.store.records import CircuitRecord
 from mistudio_mcp.store.workspace import Workspace
 
 REPLY_CHARACTERS = 18_800
-SHOWN_MANIFESTS = 10
 ONLY_CARRIED = "Every edge has the type persistence: the circuit carries features forward."
 
 _FEATURE_KEYS = {"feature_idx", "strength", "sign", "label", "max_activation"}
@@ -74,20 +72,6 @@ def _calibration(circuit: Circuit) -> Json | None:
     shown = band.model_dump(mode="json") | ({} if circuit.band_is_measured else {"claimed": True})
     is_long = len(to_json(band.probe_set)) > 2000
     return shown | ({"probe_set": f"<{len(band.probe_set)} probes; see the export>"} if is_long else {})
-
-
-def summarize(circuit: Circuit) -> CircuitSummary:
-    return CircuitSummary(
-        name=circuit.about.name,
-        rung=circuit.rung,
-        rung_language=circuit.language,
-        claim=claim_of(circuit),
-        rung_manifest_ids=circuit.rung_manifest_ids[:SHOWN_MANIFESTS],
-        claimed_rung=circuit.claimed_rung,
-        n_members=len(circuit.members),
-        n_edges=len(circuit.links),
-        **circuit.record.model_dump(),
-    )
 
 
 def _next_step(circuit: Circuit) -> str:
@@ -151,12 +135,3 @@ def show(
 
 def get_circuit(workspace: Workspace, arguments: GetCircuit) -> CircuitResult:
     return show(Circuit.load(workspace, arguments.circuit_id), offset=arguments.offset, whole=arguments.whole)
-
-
-def list_circuits(workspace: Workspace, arguments: ListCircuits) -> Circuits:
-    wanted = arguments.model_dump(include={"promoted", "granularity"}, exclude_none=True)
-    circuits = [Circuit(workspace, record) for record in workspace.catalog.find(CircuitRecord, **wanted)]
-    circuits = [circuit for circuit in circuits if not arguments.min_rung or circuit.rung >= arguments.min_rung]
-    shown, page = arguments.fit(map(summarize, circuits[arguments.span]), len(circuits))
-    advice = "get_circuit reads one." if circuits else "build_circuit_from_discovery or create_circuit makes one."
-    return Circuits(circuits=shown, next=advice, **page)

@@ -18,9 +18,8 @@ SHUTDOWN_SECONDS = 1.0
 @contextmanager
 def running_server(settings: Settings, transport: Literal["stdio", "http"]) -> Iterator[Server[Any]]:
     os.environ.setdefault("TQDM_DISABLE", "1")  # Libraries' progress bars would flood the client's log.
-    executor = Executor(
-        Workspace(settings.home, settings.readable_folders(transport), settings), settings.device, settings.cache_gb
-    )
+    workspace = Workspace(settings.home, settings.readable_folders(transport), settings, settings.cluster)
+    executor = Executor(workspace, settings.device, settings.cache_gb)
     try:
         yield create_server(executor, settings.categories)
     finally:

@@ -30,6 +30,11 @@ def latest_attempt(catalog: Catalog, claims: Sequence[str]) -> int | None:
     return latest
 
 
+def n_attempts(catalog: Catalog) -> int:
+    count: int = catalog.db.execute("SELECT COALESCE(MAX(id), 0) FROM attempts").fetchone()[0]
+    return count
+
+
 def standings(catalog: Catalog, claims: Sequence[str]) -> list[Standing]:
     @cache
     def subject_of(behavior_id: str) -> Subject:

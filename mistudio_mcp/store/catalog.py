@@ -87,6 +87,11 @@ class Catalog:
         )
         return [record_type.model_validate_json(body) for (body,) in rows.fetchall()]
 
+    def ids(self, record_type: type[R]) -> list[str]:
+        """Newest first."""
+        rows = self.db.execute("SELECT id FROM records WHERE kind = ? ORDER BY rowid DESC", [record_type.kind])
+        return [record_id for (record_id,) in rows.fetchall()]
+
     def get_if_present(self, record_type: type[R], record_id: str | None) -> R | None:
         return self.get(record_type, record_id) if record_id and self.kind_of(record_id) == record_type.kind else None
 

@@ -46,6 +46,11 @@ class Windows:
     def tokens(self, window: int) -> Array:
         return self.token_ids[self.starts[window] : self.starts[window + 1]]
 
+    def part(self, chosen: range) -> "Windows":
+        span, starts = slice(chosen.start, chosen.stop), self.starts[chosen.start : chosen.stop + 1]
+        tokens = self.token_ids[starts[0] : starts[-1]]
+        return Windows(self.document[span], self.heldout[span], self.duplicate[span], starts - starts[0], tokens)
+
     def containing(self, tokens: Array | int) -> Any:
         """The window of each index into `token_ids`."""
         return np.searchsorted(self.starts, tokens, side="right") - 1
@@ -70,6 +75,15 @@ class Shard:
     attention: Columns | None
     sums: Json
     """For each SAE, the sums from which the reconstruction quality is computed."""
+
+    def renumbered(self, first_window: int) -> "Shard":
+        """From the numbers in a part of the windows to those in all."""
+
+        def moved(rows: Columns) -> Columns:
+            return rows | {"window": rows["window"] + first_window}
+
+        events = {name: moved(rows) for name, rows in self.events.items()}
+        return Shard(moved(self.tokens), events, self.attention and moved(self.attention), self.sums)
 
     def encoded_bytes(self) -> int:
         """The size on disk that grows with the number of tokens."""

@@ -105,3 +105,23 @@ def v4_labels_have_tests(db: Database) -> None:
             auc REAL NOT NULL, low REAL NOT NULL, high REAL NOT NULL, created_at TEXT NOT NULL,
             PRIMARY KEY (sae_fingerprint, feature, label, texts))"""
     )
+
+
+@migrations()
+def v5_circuits_have_summaries(db: Database) -> None:
+    """Derived, and dropped when the circuit changes or one of its claims is tested. A release that words or ranks
+    circuits otherwise empties the table."""
+    db.execute(
+        "CREATE TABLE summaries (id TEXT PRIMARY KEY REFERENCES records (id) ON DELETE CASCADE, body TEXT NOT NULL)"
+    )
+    db.execute(
+        """CREATE TABLE summarized_claims (
+            claim TEXT NOT NULL, id TEXT NOT NULL REFERENCES summaries (id) ON DELETE CASCADE,
+            PRIMARY KEY (claim, id)) WITHOUT ROWID"""
+    )
+    db.execute("CREATE INDEX summarized_claims_by_id ON summarized_claims (id)")
+    db.execute("CREATE TRIGGER edited AFTER UPDATE ON records BEGIN DELETE FROM summaries WHERE id = NEW.id; END")
+    db.execute(
+        """CREATE TRIGGER tested AFTER INSERT ON attempts BEGIN
+            DELETE FROM summaries WHERE id IN (SELECT id FROM summarized_claims WHERE claim = NEW.edge); END"""
+    )

@@ -1,4 +1,4 @@
-"""A home with its catalog, and the folders and judges outside it that may be used."""
+"""A home with its catalog, and the folders, judges and cluster outside it that may be used."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Workspace:
-    def __init__(self, home: Path, readable: Sequence[Path] = (), judges: JudgeSettings | None = None) -> None:
+    def __init__(
+        self, home: Path, readable: Sequence[Path] = (), judges: JudgeSettings | None = None, cluster: str | None = None
+    ) -> None:
+        self.cluster = cluster
         self.judges = judges or JudgeSettings()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.home = home.resolve()

@@ -197,3 +197,26 @@ def test_a_large_circuit_is_paged(mined):
     slices = mined.call("export_circuit_slices", circuit_id=page["id"])
     assert (slices["total"], len(slices["slices"][0]["members"])) == (3, 20)
     assert page["id"] in mined.refusal("delete_asset", id=mined.sae_ids[0])
+
+
+def test_a_list_follows_every_test_edit_and_deletion(mined):
+    wired = [(0, source, 1, target) for source, target in zip(planted.SOURCES, planted.TARGETS, strict=True)]
+    first, second = (mined.circuit(mined.sae_ids, keys)["id"] for keys in (wired, wired[:1]))
+
+    def listed(**options):
+        circuits = mined.call("list_circuits", **options)["circuits"]
+        for own in circuits:
+            assert own.items() <= mined.call("get_circuit", circuit_id=own["id"]).items()
+        return [own["id"] for own in circuits]
+
+    assert (listed(), listed(min_rung=2)) == ([second, first], [])
+    mined.validate(mined.run_id, wired[:1])
+    assert listed(min_rung=2) == [second]
+    mined.job("validate_circuit_edges", circuit_id=first)
+    mined.job("run_circuit_faithfulness", circuit_id=first)
+    assert listed(min_rung=2) == [second, first]
+    mined.call("promote_circuit", circuit_id=first)
+    mined.call("update_circuit", circuit_id=second, edges=[])
+    assert listed(min_rung=2) == listed(promoted=True) == [first]
+    mined.call("delete_circuit", circuit_id=first)
+    assert listed() == [second]

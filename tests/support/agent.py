@@ -151,9 +151,9 @@ def connected(server, executor=None, **options):
 
 
 @contextmanager
-def in_process(home, *readable, categories=("circuits", "genetics"), device="cpu", check_schemas=False):
+def in_process(home, *readable, categories=("circuits", "genetics"), device="cpu", check_schemas=False, cluster=None):
     """Checking each reply against its output schema is slow, so the `agent` fixture and the transports do that."""
-    executor = Executor(Workspace(home, readable), device)
+    executor = Executor(Workspace(home, readable, cluster=cluster), device)
     try:
         with connected(
             create_server(executor, set(categories)), executor, validate_tool_results=check_schemas

@@ -26,6 +26,9 @@ MAX_CHARACTERS = 10**9
 CHECKED_BEFORE_QUEUEING = 2**24
 """Up to this many bytes, a source is opened at once, so that a bad one is refused and not queued."""
 
+GROUP_BYTES = 2**22
+
+_SCHEMA = pa.schema({"text": pa.large_string()}, metadata={"version": FORMAT_VERSION})
 _DOCUMENTS_FILE, _SKIPPED_FILE = "documents.parquet", "skipped.txt"
 
 
@@ -37,7 +40,7 @@ def admit(workspace: Workspace, arguments: RegisterDataset) -> Admission:
         raise Refusal("`split` and `config` apply to hub datasets only. Leave them out.")
     if not is_hub and sum(path.stat().st_size for path in files) <= CHECKED_BEFORE_QUEUEING:
         rows = _rows(arguments, files, CorpusReader(arguments.text_column, arguments.split_on))
-        if not any(row.strip() for row in rows):
+        if not sum(bool(row.strip()) for row in rows):
             raise _empty(arguments)
     return Admission(
         inputs=[found.skipped, [(str(path), signature(path)) for path in files]],
@@ -45,47 +48,66 @@ def admit(workspace: Workspace, arguments: RegisterDataset) -> Admission:
     )
 
 
-def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
-    job.progress(0.05, "Reading documents.")
-    reader = CorpusReader(arguments.text_column, arguments.split_on)
-    documents: list[str] = []
-    n_skipped = n_characters = 0
-    hasher = hashlib.sha256()
-    files = find_files(job.workspace, arguments.source)
-    for row in _rows(arguments, files.read, reader):
+class _Copy:
+    """Writes documents as they come, a group at a time."""
+
+    def __init__(self, job: Job, writer: pq.ParquetWriter, max_documents: int) -> None:
+        self._job, self._writer, self._max_documents = job, writer, max_documents
+        self.n_documents = self.n_skipped = self._n_bytes = self._n_written = 0
+        self.hasher, self.preview, self._waiting = hashlib.sha256(), list[str](), list[bytes]()
+
+    def add(self, row: str) -> None:
         # Scraped JSON can hold half an emoji, which no tokenizer takes.
         text = row.replace("\r\n", "\n").strip().encode(errors="replace")
         if not text:
-            n_skipped += 1
-            continue
-        documents.append(text.decode())
-        hasher.update(len(text).to_bytes(8) + text)
-        n_characters += len(text)
-        if len(documents) > arguments.max_documents or n_characters > MAX_CHARACTERS:
+            self.n_skipped += 1
+            return
+        self.n_documents, self._n_bytes = self.n_documents + 1, self._n_bytes + len(text)
+        if self.n_documents > self._max_documents or self._n_bytes > MAX_CHARACTERS:
             raise Refusal(
-                f"The corpus has more than {arguments.max_documents:,} documents or {MAX_CHARACTERS:,} bytes. "
+                f"The corpus has more than {self._max_documents:,} documents or {MAX_CHARACTERS:,} bytes. "
                 f"Register a part of it, or raise `max_documents` (at most {MAX_DOCUMENTS:,})."
             )
-        job.progress(0.05 + 0.85 * len(documents) / arguments.max_documents, "Reading documents.")
-    if not documents:
+        self._waiting.append(text)
+        self.hasher.update(len(text).to_bytes(8) + text)
+        if len(self.preview) < 3:
+            self.preview.append(text.decode()[:160])
+        if self._n_bytes - self._n_written > GROUP_BYTES:
+            self.flush()
+        self._job.progress(0.05 + 0.85 * self.n_documents / self._max_documents, "Reading documents.")
+
+    def flush(self) -> None:
+        require_disk_space(self._job.scratch, self._n_bytes - self._n_written, "Register fewer documents")
+        self._writer.write_table(pa.table([pa.array(self._waiting, pa.large_string())], schema=_SCHEMA))
+        self._waiting, self._n_written = [], self._n_bytes
+
+
+def register(job: Job, arguments: RegisterDataset) -> RegisteredDataset:
+    job.progress(0.05, "Reading documents.")
+    reader = CorpusReader(arguments.text_column, arguments.split_on)
+    files, written = find_files(job.workspace, arguments.source), job.scratch / _DOCUMENTS_FILE
+    with pq.ParquetWriter(written, _SCHEMA, compression="zstd") as writer:
+        copy = _Copy(job, writer, arguments.max_documents)
+        for row in _rows(arguments, files.read, reader):
+            copy.add(row)
+        copy.flush()
+    if not copy.n_documents:
         raise _empty(arguments)
 
     record = DatasetRecord(
         id=new_id("dataset"),
         arguments=recorded(arguments),
         source=arguments.source,
-        fingerprint=hasher.hexdigest()[:24],
-        n_documents=len(documents),
-        n_skipped=n_skipped,
-        preview=[document[:160] for document in documents[:3]],
+        fingerprint=copy.hasher.hexdigest()[:24],
+        n_documents=copy.n_documents,
+        n_skipped=copy.n_skipped,
+        preview=copy.preview,
         notes=list(reader.notes)[:10],
     )
     for known in job.catalog.find(DatasetRecord, fingerprint=record.fingerprint, source=record.source):
         record.id, record.created_at = known.id, known.created_at
     record.notes += _skipped_notes(job, record.id, files.skipped)
-    require_disk_space(job.scratch, n_characters, "Register fewer documents")
-    table = pa.table({"text": pa.array(documents, pa.large_string())}, metadata={"version": FORMAT_VERSION})
-    pq.write_table(table, job.staging(record.id) / _DOCUMENTS_FILE, compression="zstd")
+    written.rename(job.staging(record.id) / _DOCUMENTS_FILE)
     job.keep(record)
     return RegisteredDataset(
         dataset_id=record.id,

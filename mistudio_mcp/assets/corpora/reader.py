@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from mistudio_mcp.assets.corpora.segments import segment
 from mistudio_mcp.assets.tables import (
     HEADER_SEARCH_ROWS,
     MAX_FILE_BYTES,
-    decode,
+    Lines,
     folded,
     format_of,
     json_rows,
+    lines_of,
     read_table,
     reading,
 )
@@ -48,15 +50,16 @@ class CorpusReader:
                 batches = file.iter_batches(1024, columns=[column])
                 yield from self.from_rows((row for batch in batches for row in batch.to_pylist()), str(path))
             return
-        text = decode(path, MAX_FILE_BYTES)
+        lines = partial(lines_of, path, MAX_FILE_BYTES)
         if kind in (".txt", ".md"):
-            documents, note = segment(text, self.split_on, markdown=kind == ".md")
+            documents, note = segment("".join(lines()), self.split_on, markdown=kind == ".md")
             self.notes[note] = None
             yield from documents
         elif kind in (".csv", ".tsv"):
-            yield from self._read_table(text, path)
+            yield from self._read_table(lines, path)
         else:
-            yield from self.from_rows(json_rows(text, path, lambda row: bool(self._known_column(list(row)))), str(path))
+            rows = json_rows("".join(lines()), path, lambda row: bool(self._known_column(list(row))))
+            yield from self.from_rows(rows, str(path))
 
     def from_rows(self, rows: Iterable[Any], origin: str) -> Iterator[str]:
         """For rows that are strings or mappings. The keys of the first rows settle the column."""
@@ -89,8 +92,8 @@ class CorpusReader:
             f"{', '.join(name[:40] for name in names[:30])}. Pass the one with the text as `text_column`."
         )
 
-    def _read_table(self, text: str, path: Path) -> Iterator[str]:
-        header, rows = read_table(text, path, lambda names: bool(self._known_column(names)))
+    def _read_table(self, lines: Lines, path: Path) -> Iterator[str]:
+        header, rows = read_table(lines, path, lambda names: bool(self._known_column(names)))
         if header and not self._known_column(header):
             raise self._no_column(path, header)
         if header:

@@ -91,14 +91,14 @@ def fetch_model(job: Job, source: str, revision: str | None) -> tuple[Path, str 
     if folder := job.workspace.locate(source):
         return folder, None, _readable_files(job.workspace, folder)
     job.progress(0.05, "Downloading.")
-    folder = _download(source, revision)
+    folder = download_model(source, revision)
     return folder, folder.name, _files(folder)
 
 
 def load_model(job: Job, record: ModelRecord) -> "LanguageModel":
     folder = Path(record.weights_folder)
     if record.revision and changed_file(folder, record.files):
-        folder = _download(record.source, record.revision)
+        folder = download_model(record.source, record.revision)
     if name := changed_file(folder, record.files):
         raise Refusal(
             f"{folder / name} is missing or has changed since model {record.id} was registered. "
@@ -107,7 +107,7 @@ def load_model(job: Job, record: ModelRecord) -> "LanguageModel":
     return job.device.model(record.fingerprint, folder, record.dtype)
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def download_model(repo: str, revision: str | None) -> Path:
     for weights in _WEIGHTS:
         folder = download(repo, [weights, *_TOKENIZER, *_CONFIGURATION], ["*/*"], revision)
         if any(folder.glob(weights)):

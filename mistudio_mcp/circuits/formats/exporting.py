@@ -14,7 +14,8 @@ from mistudio_mcp.circuits.formats.serving import serving_notes
 from mistudio_mcp.circuits.notes import Faithfulness
 from mistudio_mcp.circuits.schemas import ExportDefinition, Exported, ExportSlices, Slices
 from mistudio_mcp.circuits.structure import Structure
-from mistudio_mcp.circuits.views import REPLY_CHARACTERS, SHOWN_MANIFESTS
+from mistudio_mcp.circuits.summaries import SHOWN_MANIFESTS
+from mistudio_mcp.circuits.views import REPLY_CHARACTERS
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.features.interchange import ClusterBundle, ProfileBudget, Provenance, SaeRef, parse
 from mistudio_mcp.graph.nodes import Dictionary

@@ -1,4 +1,4 @@
-from mistudio_mcp.circuits import building, editing, lifecycle, views
+from mistudio_mcp.circuits import building, editing, lifecycle, summaries, views
 from mistudio_mcp.server.tool import ADDS, CIRCUITS, READS, hints, quick_tool
 from mistudio_mcp.server.waiting import job_tool
 from mistudio_mcp.validation.faithfulness_request import FaithfulnessResult, RunFaithfulness
@@ -32,7 +32,12 @@ TOOLS = [
         CIRCUITS,
     ),
     quick_tool(
-        "list_circuits", "List circuits", "List the circuits with their rungs.", views.list_circuits, READS, CIRCUITS
+        "list_circuits",
+        "List circuits",
+        "List the circuits with their rungs.",
+        summaries.list_circuits,
+        READS,
+        CIRCUITS,
     ),
     quick_tool(
         "update_circuit",
