@@ -4,6 +4,7 @@ A node stands above each role at which it writes. An edge into a head's k or v, 
 lead from one role to a later one.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from rich.cells import cell_len, chop_cells
 
 from mistudio_mcp.circuits.pictures.arrows import Arrow
 from mistudio_mcp.circuits.pictures.boxes import Box
-from mistudio_mcp.circuits.pictures.layout import Slot, Spot, arrange, through
+from mistudio_mcp.circuits.pictures.layout import Point, Slot, Spot, arrange, through
 from mistudio_mcp.circuits.pictures.plates import TIP, Caption, Frame, Plate, Stroke, fill_of
 from mistudio_mcp.circuits.pictures.text import quoted
 from mistudio_mcp.drawing import INK, MUTED, visible
@@ -25,7 +26,7 @@ MOST_EDGES, MOST_BETWEEN_UNITS = 80, 30
 """Drawn. More can't be followed by eye."""
 COMPONENT, UNIT, WIDE = (62, 28), (168, 46), (150, 28)
 """Width and height."""
-GAP, ROW_GAP, LANE = 14, 36, 9
+GAP, ROW_GAP, LANE, BEND = 14, 36, 9, 12
 PORTS = {"q": -0.3, "k": 0, "v": 0.3, None: 0}
 """Where they lie, as a share of the width."""
 CELL, PROMPT_CELLS, UNIT_CELLS, FOOT = 7.3, 26, 29, 52
@@ -144,6 +145,14 @@ def _remarks(nodes: Sequence[Node], places: Sequence[Place], n_left_out: int) ->
     return [remark for remark, holds in applies.items() if holds]
 
 
+def _across(start: Point, level: float, end: Point) -> list[Point]:
+    """Bezier segments up to a level of the edge's own, along that, and up again."""
+    bend = math.copysign(min(BEND, abs(end[0] - start[0]) / 2), end[0] - start[0])
+    first, last = (start[0], level), (end[0], level)
+    left, right = (start[0] + bend, level), (end[0] - bend, level)
+    return [first, first, left, left, right, right, last, last, end]
+
+
 def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, order: Sequence[str]) -> Plate:
     """`order` has the behaviour's roles."""
     nodes = [box.member.node for box in boxes]
@@ -167,7 +176,11 @@ def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, o
         max(_size(nodes[box])[1] for (box, _), own in zip(places, rows, strict=True) if own == row)
         for row in sorted(set(rows))
     ]
-    tops = [20 + sum(heights[row + 1 :]) + ROW_GAP * (len(heights) - row - 1) for row in range(len(heights))]
+    levels: dict[int, list[int]] = defaultdict(list)  # Under each row, the edges that come from another role.
+    for number, route in sorted(zip(drawn, layout.routes, strict=True), key=lambda own: layout.centres[own[1][-2]]):
+        levels[route[-1][1]] += [number] * (spots[route[0][0]].band != spots[route[-1][0]].band)
+    depths = [height + ROW_GAP + LANE * len(levels[row]) for row, height in enumerate(heights)]
+    tops = [20 + sum(depths[row + 1 :]) for row in range(len(heights))]
     fan = 3 * max(0, sum(nodes[box].kind == "output" for _, (box, _) in ends) - 6)
     tops = [*(top + fan for top in tops[:-1]), tops[-1]]
     bottom = tops[0] + heights[0] + 12
@@ -197,6 +210,9 @@ def by_role(boxes: Sequence[Box], arrows: Sequence[Arrow], sample: PromptLine, o
         stops = [(tops[slot[1]] + y, layout.centres[slot]) for slot in route[:-1] for y in (heights[slot[1]], 0)][1:]
         x, y = layout.centres[route[-1]] + PORTS[arrow.link.edge.port] * width + aside, tops[route[-1][1]] + height
         points = [(across, along) for along, across in through([*stops, (y + TIP, x)])]
+        if number in levels[row := route[-1][1]]:
+            level = tops[row] + heights[row] + ROW_GAP / 2 + LANE * levels[row].index(number)
+            points[-3:] = _across(points[-4], level, points[-1])
         tag = (
             Caption((points[-4][0] + x) / 2, (points[-4][1] + y) / 2, arrow.tally, 8, is_centred=True)
             if arrow.tally
