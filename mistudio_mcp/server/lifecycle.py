@@ -18,6 +18,10 @@ SHUTDOWN_SECONDS = 1.0
 @contextmanager
 def running_server(settings: Settings, transport: Literal["stdio", "http"]) -> Iterator[Server[Any]]:
     os.environ.setdefault("TQDM_DISABLE", "1")  # Libraries' progress bars would flood the client's log.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch's threads spin while they wait for each other, which on shared cores doubles their CPU time.
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     workspace = Workspace(settings.home, settings.readable_folders(transport), settings, settings.cluster)
     executor = Executor(workspace, settings.device, settings.cache_gb)
     try:
