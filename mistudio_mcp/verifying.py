@@ -30,7 +30,7 @@ def verify(settings: Settings, bundle: Path, model: Path | None) -> bool:
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = max(console.width, 150)
-    console.print(f"{visible(header.circuit.about.name)}\nIt claims rung {header.rung}: {visible(header.claim)}\n")
+    console.print(f"{visible(header.circuit.about.name)}\nSent as rung {header.rung}, with: {visible(header.claim)}\n")
 
     async def run(home: Path) -> list[str]:
         readable = readable_folders([str(bundle), str(model or "")])
@@ -60,7 +60,7 @@ async def _verify(session: Session, header: Header, bundle: Path, model: Path | 
     for own in (own for own in header.dictionaries if own.source):
         await session.job(f"Fetch {own.id}", "register_sae", model_id=model_id, **own.registration)
     imported = await session.call("import_circuit_definition", source=str(bundle))
-    if imported["task_id"]:
+    if "task_id" in imported:
         imported = await session.job("Import", "get_task_status", task_id=imported["task_id"])
 
     table, problems = Table("Manifest", "Figure", "Claimed", "Reproduced", "Difference", "", box=None), list[str]()
@@ -77,6 +77,12 @@ async def _verify(session: Session, header: Header, bundle: Path, model: Path | 
     session.console.print("", table)
     circuit = await session.call("get_circuit", circuit_id=imported["circuit"]["id"], whole=True)
     claims = [edge for edge in circuit["edges"] if (edge.get("claimed_rung") or 0) >= 2]
+    is_validated = bool(claims) and len(claims) == len(circuit["edges"])
+    is_faithful = (circuit["claimed_faithfulness"] or {}).get("passed")
+    if (header.rung >= 2 and not is_validated) or (header.rung >= 3 and not is_faithful):
+        problems.append(f"The circuit's own tests do not add up to rung {header.rung}.")
+    n_validated = sum(bool(claim.get("reproduced_here")) for claim in claims)
+    session.console.print(f"\nFor {n_validated} of its {len(circuit['edges'])} edges, a pass was reproduced.")
     claims += [circuit["claimed_faithfulness"]] if circuit["claimed_faithfulness"] else []
     if unbacked := sum("reproduced_here" not in claim for claim in claims):
         problems.append(f"{unbacked} of the circuit's claims cite no manifest that is in the bundle.")

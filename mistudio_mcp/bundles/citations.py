@@ -6,10 +6,13 @@ from functools import cache
 
 from mistudio_mcp.circuits.circuit import Circuit
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.graph.claims import edge_claim
+from mistudio_mcp.experiments.circuits import CircuitDesign
+from mistudio_mcp.graph.claims import circuit_claim, edge_claim
 from mistudio_mcp.graph.evidence import Rung
+from mistudio_mcp.graph.nodes import OUTPUT
 from mistudio_mcp.store.manifests import StoredManifest
-from mistudio_mcp.validation.payloads import EdgeValidation, PathValidation, Tested
+from mistudio_mcp.validation.payloads import EdgeValidation, FaithfulnessTest, PathValidation, Tested
+from mistudio_mcp.validation.schemas import EdgeOptions
 
 
 def backed_claims(circuit: Circuit, manifests: Mapping[str, StoredManifest]) -> dict[str, str]:
@@ -35,15 +38,36 @@ def backed_claims(circuit: Circuit, manifests: Mapping[str, StoredManifest]) -> 
         )
         if max(stated.rung, stated.claimed_rung or 0) >= Rung.VALIDATED and cited in manifests:
             test = tests_in(cited).get(link.claim)
-            _require(bool(test and test.passed and test.passed_here is not False), link.edge.name, cited)
-            _require(_agree(effect, test and test.effect_size), link.edge.name, cited)
+            holds = bool(test and test.passed and test.passed_here is not False and _agree(effect, test.effect_size))
+            _require(
+                holds and EdgeOptions.model_validate(manifests[cited].section("config")).is_strict,
+                link.edge.name,
+                cited,
+            )
+            _require(stated.rung < Rung.VALIDATED or (effect or 0) * link.connection.sign > 0, link.edge.name, cited)
             backed[link.claim] = cited
-    if (ratios := circuit.about.faithfulness) and (cited := ratios.manifest_ref or "") in manifests:
-        summary = manifests[cited].section("summary")
+    if (claimed := circuit.about.faithfulness) and (cited := claimed.manifest_ref or "") in manifests:
+        _require(manifests[cited].record.manifest_kind == "faithfulness", "its faithfulness", cited)
+        payload = manifests[cited].payload(FaithfulnessTest)
+        _require(_is_test_of(payload.design, circuit), "these members", cited)
         for name in ("necessity", "sufficiency"):
-            _require(_agree(getattr(ratios, name), summary.get(name)), f"its {name}", cited)
+            _require(_agree(getattr(claimed, name), payload.summary.get(name)), f"its {name}", cited)
+        _require(not (claimed.model_extra or {}).get("passed") or bool(payload.summary.get("passed")), "a pass", cited)
         backed[circuit.digest] = cited
     return backed
+
+
+def _is_test_of(design: CircuitDesign, circuit: Circuit) -> bool:
+    ablated = [own.dictionary.feature(index) for own in design.ablated for index in own.members]
+    tested = design.wiring.members if design.wiring else [*ablated, *design.top_units]
+    members = [member.node for member in circuit.members]
+    same_members = len({circuit_claim("", (node for node in own if node != OUTPUT)) for own in (tested, members)}) == 1
+    if design.wiring and all(node.is_component for node in members):
+        # An edge into a head that names no port counts three times, or once in a head without ports.
+        edges = [link.edge for link in circuit.links]
+        least, most = sum(own.by_port == [own] for own in edges), sum(len(own.by_port) for own in edges)
+        return same_members and least <= len(design.wiring.circuit) <= most
+    return same_members
 
 
 def _agree(claimed: object, recorded: object) -> bool:

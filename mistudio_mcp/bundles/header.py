@@ -15,7 +15,8 @@ CONFIGURATION, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 
 RecordId = Annotated[str, Field(pattern=r"^[a-z]+_[0-9a-f]{10}$")]
 """It becomes the name of a folder."""
-HubName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$", max_length=200)]
+HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+HubName = Annotated[str, Field(pattern=f"^{HUB_NAME}$", max_length=200)]
 
 
 class BundledModel(Model):

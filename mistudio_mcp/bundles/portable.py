@@ -1,27 +1,35 @@
 """Copies of stored files that name no folder and no host of this machine."""
 
 import json
-from pathlib import Path
+import re
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mistudio_mcp.features.interchange import without_local_path
+from mistudio_mcp.bundles.header import HUB_NAME
 from mistudio_mcp.schema import Json
 from mistudio_mcp.steering.request import WITHHELD
 from mistudio_mcp.store.manifests import StoredManifest
 
 _MAY_BE_PATHS = ("source", "model", "judge_model", "model_name")
 _ENDPOINTS = ("endpoint", "judge_endpoint")
+_AT_AN_ENDPOINT = ("model", "judge_model")
+"""Such a name may have any form."""
 _KEPT_METADATA = ("hook_name", "hook_name_out", "context_size", "prepend_bos", "neuronpedia_id", "model_name")
 
 
 def portable(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: portable(item, name) for name, item in value.items()}
+        served = _AT_AN_ENDPOINT if any(map(value.get, _ENDPOINTS)) else ()
+        return {
+            name: item if name in served and not str(item).startswith(("/", "~")) else portable(item, name)
+            for name, item in value.items()
+        }
     if isinstance(value, list):
         return [portable(item) for item in value]
     if isinstance(value, str) and key in _ENDPOINTS:
         return WITHHELD
-    return without_local_path(value) if isinstance(value, str) and key in _MAY_BE_PATHS else value
+    is_path = isinstance(value, str) and key in _MAY_BE_PATHS and not re.fullmatch(rf"(folder:.*|{HUB_NAME})", value)
+    return f"folder:{PureWindowsPath(value).name}" if is_path else value
 
 
 def portable_manifest(manifest: StoredManifest) -> bytes:

@@ -55,7 +55,7 @@ def _write(circuit: Circuit) -> tuple[Path, list[str]]:
     manifests = [StoredManifest(workspace, record) for record in _bearing_on(circuit)]
     manifests = [own for own in manifests if own.provenance.model.fingerprint == model.fingerprint]
     saes, notes = _dictionaries(circuit, manifests)
-    behaviors, dictionaries = _behaviors(circuit, manifests), list(map(_described, saes))
+    behaviors, dictionaries = _behaviors(circuit, manifests), [_described(workspace, sae) for sae in saes]
     files = _report(circuit, manifests)
     for manifest in manifests:
         folder = f"manifests/{manifest.record.id}"
@@ -104,6 +104,12 @@ def _write(circuit: Circuit) -> tuple[Path, list[str]]:
         notes.append(
             f"The model came from a folder, so it goes by its fingerprint alone: send {header.model.name} too."
         )
+    judges = (own.record.summary["judge"] for own in manifests if own.record.manifest_kind == "calibration")
+    if any(judge["endpoint"] or not judge.get("revision") for judge in judges):
+        notes.append(
+            "A calibration's judge is on no hub. `verify` fails on that manifest unless the reader's "
+            "MISTUDIO_JUDGE_ENDPOINT serves the same judge, and always if the judge was a folder."
+        )
     if not manifests:
         notes.append("Nothing has been measured on this circuit, so there is nothing in it to verify.")
     content = header.model_dump_json(indent=1).encode()
@@ -147,9 +153,13 @@ def _dictionaries(circuit: Circuit, manifests: Sequence[StoredManifest]) -> tupl
     return list(found.values()), notes[:10]
 
 
-def _described(sae: SaeRecord) -> bundled.BundledDictionary:
-    """A source that has been registered again with other weights no longer gives these."""
-    is_published = bool(sae.source) and not sae.is_from_folder and not sae.replaced_by
+def _described(workspace: Workspace, sae: SaeRecord) -> bundled.BundledDictionary:
+    """A source that has been registered again with other weights no longer gives these. Nor need it on another machine,
+    where value biases were computed into them."""
+    is_adjusted = (
+        sae.point == "z" and b"fold_value_biases" in (workspace.folder(sae) / bundled.CONFIGURATION).read_bytes()
+    )
+    is_published = bool(sae.source) and not (sae.is_from_folder or sae.replaced_by or is_adjusted)
     origin = {"source": sae.source, "sae_name": sae.sae_name, "hook_name": sae.arguments.get("hook_name")}
     return bundled.BundledDictionary(**sae.model_dump() | (origin if is_published else dict.fromkeys(origin)))
 

@@ -121,7 +121,9 @@ class Link:
                 facts["type_signals"] = (self.stated.type_signals or {}) | signals
                 numbers = {"mediating_heads": [number for _, number in heads]}
                 facts["position"] = (self.stated.position or Position()).model_copy(update=numbers)
-        if self.stated.validation_manifest_ref not in [attempt.source_id for attempt in self.standing.attempts]:
+        if self.claimed_rung or self.stated.validation_manifest_ref not in [
+            attempt.source_id for attempt in self.standing.attempts
+        ]:
             claims = {
                 "claimed_effect_size": self.stated.effect_size,
                 "claimed_manifest_ref": self.stated.validation_manifest_ref,

@@ -10,7 +10,7 @@ from mistudio_mcp.circuits.structure import MAX_EDGES, MAX_MEMBERS, MAX_SAES
 from mistudio_mcp.features.interchange import Narrative, Title
 from mistudio_mcp.graph.claims import EdgeType, Port
 from mistudio_mcp.graph.schemas import CandidateKeys, NodeRef
-from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result, Unlisted
+from mistudio_mcp.schema import Arguments, Id, Index, Json, Model, Name, Page, Paging, Result, Unlisted, is_none
 
 Granularity = Literal["feature", "cluster"]
 Tokens = Annotated[list[Annotated[str, Field(max_length=100)]], Field(max_length=10)]
@@ -305,7 +305,7 @@ class Imported(Result):
     """For a cluster definition or cluster bundle."""
     manifest_ids: list[str] | None = None
     """Those that a bundle brought. They can be reproduced here."""
-    task_id: str | None = None
+    task_id: str | None = Field(default=None, exclude_if=is_none)
     """Set if a bundle is still being unpacked. get_task_status then gives this result."""
 
 

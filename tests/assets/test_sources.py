@@ -79,6 +79,10 @@ def test_a_set_registers_in_one_call_wherever_its_files_lie(agent, data, hub):
     assert fingerprints[0] == fingerprints[1]
     assert [(sae["layer"], sae["site"]) for sae in sets[0]] == [(layer, "transcoder") for layer in range(4)]
     assert assets[one["sae_id"]]["fingerprint"] == fingerprints[0][2]
+    alone = {"source": "lab/list", "sae_name": assets[sets[0][2]["sae_id"]]["sae_name"]}
+    assert agent.job("register_sae", **model, **alone)["sae_id"] == sets[0][2]["sae_id"]
+    other = agent.job("register_sae", **model, **alone, hook_name="blocks.2.ln2.hook_normalized")
+    assert other["hook_name"] == "blocks.2.ln2.hook_normalized"
     assert assets[one["sae_id"]]["neuronpedia_id"].startswith("qwen3-4b/2-")
 
     layouts.save_transcoder_set(folder, [by_layer[0], by_layer[0]], "threshold")

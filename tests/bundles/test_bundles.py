@@ -175,9 +175,11 @@ def test_verify_exits_with_0_only_if_all_agree(sent, files, data):
 
     def uncited(header):
         header["circuit"]["edges"][0]["notes"]["validation_manifest_ref"] = "manifest_0000000000"
+        header["rung"] = 3
 
     code, output = verified(repacked(data / "forged.zip", rehashed(entries, uncited)), files.model)
-    assert (code, "does not reproduce" in output, "cite no manifest" in output) == (1, True, True), output
+    assert code == 1
+    assert all(problem in output for problem in ("does not reproduce", "cite no manifest", "do not add up")), output
     code, output = verified(sent.traced, planted.save_random_model(data / "other", "gpt2"))
     assert (code, "another model" in output) == (1, True)
 
@@ -203,7 +205,15 @@ def test_what_is_altered_damaged_or_hostile_is_refused_with_the_reason_and_chang
     def promoted(header):
         next(edge for edge in header["circuit"]["edges"] if edge["notes"]["rung"] < 2)["notes"]["rung"] = 2
 
+    def enlarged(header):
+        member = json.loads(json.dumps(header["circuit"]["members"][0]))
+        member["node"]["indices"], member["features"][0]["feature_idx"] = [40], 40
+        header["circuit"]["members"].append(member)
+
+    loose = {manifest: entries[manifest].replace(b'"fdr_q": 0.05', b'"fdr_q": 0.5')}
     cases = [
+        ("these members", with_header(enlarged)),
+        ("does not hold what it claims", rehashed(entries | loose)),
         ("was altered", entries | {manifest: entries[manifest] + b" "}),
         ("was altered", entries | other_weights),
         ("not the weights", rehashed(entries | other_weights)),

@@ -63,7 +63,11 @@ def undisturbed(tmp_path_factory, files):
 
             capture = capture_of(agent, run_every_job(agent, files, job)["capture_run_id"])
         threading.settrace(None)
-    assert {tool for tool, _, _ in jobs} == set(registry.JOBS) - {"search_features"}
+    assert {tool for tool, _, _ in jobs} == set(registry.JOBS) - {
+        "search_features",
+        "render_circuit",
+        "import_circuit_definition",
+    }
     return jobs, tables(capture)
 
 

@@ -187,6 +187,21 @@ def test_the_demo_runs_on_the_users_own_model_corpus_and_saes(tmp_path, files):
         assert expected in demo.stdout
 
 
+def test_the_demo_says_so_when_its_saes_only_carry_features_forward(tmp_path, files):
+    corpus = planted.save_corpus(tmp_path / "corpus.jsonl", files.texts)
+    before = planted.save_planted_sae(tmp_path / "sae", 0, hook_name="blocks.0.hook_resid_pre")
+    options = ["--model", files.model, "--corpus", corpus, "--sae", before, "--sae", files.saes[0]]
+    demo = subprocess.run(
+        [sys.executable, "-m", "mistudio_mcp", "demo", *options],
+        env=server_environment(tmp_path / "home"),
+        capture_output=True,
+        text=True,
+    )
+    assert demo.returncode == 0, demo.stderr
+    assert "there is no circuit to show" in " ".join(demo.stdout.split())
+    assert "Necessity" not in demo.stdout
+
+
 def test_a_job_outlives_an_http_client_that_hangs_up(tmp_path, files):
     with http_server(tmp_path, "--allow-dirs", str(files.root), MISTUDIO_TOKEN="token") as url:
 

@@ -51,8 +51,8 @@ def register(job: Job, arguments: RegisterSae) -> RegisteredSae:
             notes.append(f"The set has no {outline.member}.")
             continue
         placement, metadata = placer.place(sae, sites[number], arguments.centered), sae.cfg.metadata
-        metadata.hook_name = outline.hooks[0] if outline.sae_lens else arguments.hook_name or hook_of(placement.site)
-        name = outline.member or source.name
+        metadata.hook_name = outline.hooks[0] if outline.sae_lens else hook_of(placement.site)
+        name = source.name_of(outline)
         staged.append(stage(job, sae, placer, placement, recorded(arguments), source.source, name))
         staged[-1].source_files = source_files
         notes += [placement.note, _other_model(metadata.to_dict(), model)]

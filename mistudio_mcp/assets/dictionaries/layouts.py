@@ -90,7 +90,7 @@ def _outlines_at(location: Location, hook_name: str | None, n_layers: int) -> li
     if match := QWEN_SCOPE_FILE.fullmatch(location.file or ""):
         return [_qwen_scope(location, hook_name or f"blocks.{match[1]}.hook_resid_post")]
     if SET_MEMBER.fullmatch(location.file or "") or "model_kind" in location.read("config.yaml"):
-        return transcoder_set(location, n_layers)
+        return transcoder_set(location, hook_name, n_layers)
     if (location.folder / "cfg.json").is_file():
         config = location.read("cfg.json")
         if "k" in config and "d_sae" not in config:
@@ -212,12 +212,17 @@ def _qwen_scope(location: Location, hook: str) -> Outline:
     return Outline(weights, [hook], metadata=_metadata(model, 1024), k=int(k), transposed=("W_enc", "W_dec"))
 
 
-def transcoder_set(location: Location, n_layers: int) -> list[Outline]:
+def transcoder_set(location: Location, hook_name: str | None, n_layers: int) -> list[Outline]:
     """As circuit-tracer reads one. A few published sets have no configuration, and all those read the MLP's input."""
     config = location.read("config.yaml")
     if config.get("model_kind", "transcoder_set") != "transcoder_set":
         raise Refusal(CROSS_LAYER)
     training = location.read("wandb-config.yaml") or location.read("wanb-config.yaml")
+    reads = (
+        (block_and_part(hook_name) or (0, hook_name))[1]
+        if hook_name
+        else config.get("feature_input_hook", "mlp.hook_in")
+    )
     listed = dict(enumerate(config.get("transcoders", [])))
     present = (SET_MEMBER.fullmatch(path.name) for path in location.folder.glob("layer_*.safetensors"))
     layers = list(listed) or sorted({*range(n_layers), *(int(match[1]) for match in present if match)})
@@ -228,7 +233,7 @@ def transcoder_set(location: Location, n_layers: int) -> list[Outline]:
         weights = listed[layer] if listed else f"layer_{layer}.safetensors"
         return Outline(
             weights if weights.startswith("hf://") else location.folder / weights,
-            [f"blocks.{layer}.{config.get('feature_input_hook', 'mlp.hook_in')}"],
+            [f"blocks.{layer}.{reads}"],
             f"blocks.{layer}.{config.get('feature_output_hook', 'hook_mlp_out')}",
             training.get("d_model", {}).get("value"),
             _metadata(config.get("model_name"), None),

@@ -14,7 +14,7 @@ class RegisterSae(Arguments):
     source: Name
     """A SAELens release (see list_assets kind="published_sae"), a hub repository, or a folder."""
     sae_name: Name | None = None
-    """Which SAE of the release, or which subfolder or file. Leave it out for a whole set of transcoders."""
+    """Which SAE of the release, or which subfolder or file. None for a whole set."""
     hook_name: Name | None = None
     """Such as blocks.3.hook_resid_post. Only needed when the SAE's configuration names no hook."""
     centered: bool | None = None

@@ -39,6 +39,13 @@ class SaeSource:
     def is_release(self) -> bool:
         return not self.outlines and self.source in releases()
 
+    def name_of(self, outline: Outline) -> str | None:
+        """The `sae_name` that gives this one alone."""
+        if not outline.member or self.outlines or self.is_release:
+            return outline.member or self.name
+        path = PurePosixPath(self.name or "")
+        return str((path.parent if _is_one_of_many(path) else path) / f"{outline.member}.safetensors")
+
     def files(self, outlines: list[Outline]) -> list[Path]:
         """Those of a folder."""
         paths = [*(Path(self.source, name) for name in CONFIGURATIONS), *(Path(own.weights) for own in outlines)]
@@ -103,7 +110,7 @@ def fetch_outlines(source: SaeSource, hook_name: str | None, model: ModelRecord)
     root = download(source.repository, [escape(str(own)) for own in wanted], [])
     location = Location(root / folder, file, str(source.repository / folder), lambda own: own, is_local=False)
     if source.is_release and releases()[source.source]["conversion_func"] == SET_LOADER:
-        outlines = transcoder_set(location, len(releases()[source.source]["saes"]))
+        outlines = transcoder_set(location, hook_name, len(releases()[source.source]["saes"]))
     else:
         outlines = outlines_at(location, hook_name, model.n_layers)
     if not outlines:

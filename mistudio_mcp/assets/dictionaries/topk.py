@@ -39,7 +39,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Step:
+class Descent:
     gradients: Weights
     """Of half the summed squared error."""
     firings: Tensor
@@ -47,7 +47,7 @@ class Step:
     """Target less output."""
 
 
-def take_step(weights: Weights, inputs: Tensor, targets: Tensor, k: int) -> Step:
+def take_step(weights: Weights, inputs: Tensor, targets: Tensor, k: int) -> Descent:
     with fast_products(inputs.device):
         scores = linear(inputs, weights.encoder, weights.encoder_bias)
     features = top_indices(scores, k)
@@ -67,7 +67,7 @@ def take_step(weights: Weights, inputs: Tensor, targets: Tensor, k: int) -> Step
 
     ones = inputs.new_ones((len(inputs), 1))
     gradients = Weights(summed(inputs, at_values), summed(ones, at_values)[:, 0], summed(excess, values), excess.sum(0))
-    return Step(gradients, summed(ones, values.sign())[:, 0], -excess)
+    return Descent(gradients, summed(ones, values.sign())[:, 0], -excess)
 
 
 @torch.no_grad()

@@ -38,7 +38,7 @@ MIN_TOKENS = 200
 SAMPLE_TOKENS = 8192
 
 
-class Activations:
+class ScratchRows:
     """One site's activations in a scratch file, one row a token, and the norms that show outliers."""
 
     def __init__(self, path: Path, width: int) -> None:
@@ -125,7 +125,7 @@ def _split_text(job: Job, model: LanguageModel, arguments: TrainSae, context: in
 
 def _record(
     model: LanguageModel, windows: list[Array], sites: list[Site], folder: Path, progress: Progress
-) -> dict[Site, Activations]:
+) -> dict[Site, ScratchRows]:
     folder.mkdir()
     runner, done = Runner(model), 0
     watched = list(dict.fromkeys([*sites, *(gauge for site in sites for gauge in site.gauges)]))
@@ -139,11 +139,11 @@ def _record(
         progress(done / len(windows))
     if not (folder / str(sites[0].layer)).stat().st_size:
         raise Refusal("The dataset has only special or unknown tokens for this model. Register other text.")
-    return {site: Activations(folder / str(site.layer), model.width_at(site)) for site in sites}
+    return {site: ScratchRows(folder / str(site.layer), model.width_at(site)) for site in sites}
 
 
 def _fit(
-    data: Activations, limit: float, n_features: int, arguments: TrainSae, model: LanguageModel, report: Progress
+    data: ScratchRows, limit: float, n_features: int, arguments: TrainSae, model: LanguageModel, report: Progress
 ) -> dict[str, torch.Tensor]:
     usable = data.below(limit)
     rng = np.random.default_rng([arguments.seed, 1])
@@ -164,7 +164,7 @@ def _fit(
     return fit(sample, batches(), n_features, arguments.k, arguments.steps or default_steps(len(usable)), report)
 
 
-def _measure(sae: SaeAdapter, data: Activations, limit: float) -> dict[str, float]:
+def _measure(sae: SaeAdapter, data: ScratchRows, limit: float) -> dict[str, float]:
     rows = torch.from_numpy(data.rows[data.below(limit)])
     fired, targets = torch.zeros(sae.n_features), sae.target(rows)
     squared_error = 0.0
