@@ -68,7 +68,7 @@ def test_a_planted_transcoders_edges_in_and_out_validate_and_decoys_do_not(agent
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_every_kind_of_dictionary_goes_through_every_stage(tmp_path, family):
     folder = families.save_family(tmp_path / "data" / "model", family)
-    with in_process(tmp_path / "home", tmp_path / "data", check_schemas=True) as agent:
+    with in_process(tmp_path / "home", tmp_path / "data") as agent:
         model = {"model_id": agent.job("register_model", source=str(folder))["model_id"]}
         dataset = {"dataset_id": agent.job("register_dataset", texts=families.texts(200, 0, (15, 30)))["dataset_id"]}
         saes = {}

@@ -105,11 +105,13 @@ def test_cross_layer_transcoders_are_refused_by_name(mined, data, hub):
     assert "Cross-layer" in call(mined.refusal, data / "on")
 
 
-def test_a_site_that_the_family_lacks_is_refused(agent, data):
+def test_a_site_that_the_family_lacks_and_an_unknown_activation_are_refused(agent, data):
     weights = layouts.random_weights()
     parallel, normed = (registered(agent, data, family) for family in ("neox", "gemma2"))
     layouts.save_sae_lens(data / "mid", weights, "standard", "blocks.1.hook_resid_mid")
     assert "no `resid_mid`" in agent.failure("register_sae", model_id=parallel, source="mid")
+    layouts.save_transcoder_set(data / "set", [weights], activation="TopK", k=4)
+    assert "`activation` is TopK" in agent.refusal("register_sae", model_id=normed, source="set")
     layouts.save_sparsify(data / "layers.1.self_attn", weights)
     assert "rescaled" in agent.failure("register_sae", model_id=normed, source="layers.1.self_attn")
 

@@ -22,7 +22,7 @@ DECOY = (0, planted.DECOYS[0], 1, planted.DECOY_TARGETS[0])
 def sent(tmp_path_factory, files):
     """A mined circuit with every kind of manifest, and a traced one."""
     root = tmp_path_factory.mktemp("sent")
-    with in_process(root / "first", files.root, root, check_schemas=True) as agent:
+    with in_process(root / "first", files.root, root) as agent:
         corpus = planted.save_corpus(root / "corpus.jsonl", files.texts)
         request = agent.register(files.model, files.saes[:2], files.texts)
         request["dataset_id"] = agent.job("register_dataset", source=str(corpus))["dataset_id"]

@@ -72,7 +72,7 @@ class Location:
         try:
             return dict(parse(self.confine(path).read_bytes()))
         except (ValueError, TypeError, yaml.YAMLError) as error:
-            raise Refusal(f"{path} is not an SAE configuration: it must be an object with keys.") from error
+            raise Refusal(f"{path} is not an SAE configuration: it must be an object with keys ({error}).") from error
 
 
 def outlines_at(location: Location, hook_name: str | None, n_layers: int) -> list[Outline]:
@@ -154,7 +154,7 @@ def _dictionary_learning(location: Location, config: Json, hook_name: str | None
         parts = [
             "input" if "output" in parts else part if part == "hook_resid_mid" else f"{part}.input" for part in parts
         ]
-    hooks = ["hook_embed"] if "embed" in name else [f"blocks.{trainer['layer']}.{part}" for part in parts]
+    hooks = ["hook_embed"] if "embed" in name else [f"blocks.{int(trainer['layer'])}.{part}" for part in parts]
     return Outline(
         location.folder / "ae.pt",
         [hook_name] if hook_name else [hook.replace("input.input", "input") for hook in dict.fromkeys(hooks)],
@@ -217,6 +217,9 @@ def transcoder_set(location: Location, hook_name: str | None, n_layers: int) -> 
     config = location.read("config.yaml")
     if config.get("model_kind", "transcoder_set") != "transcoder_set":
         raise Refusal(CROSS_LAYER)
+    activation = config.get("activation")
+    if activation not in (None, "relu", "jumprelu", "jump_relu", "topk") or (config.get("k") and not activation):
+        raise Refusal(f"The set's `activation` is {activation}. It must be relu, jumprelu, or topk with `k`.")
     training = location.read("wandb-config.yaml") or location.read("wanb-config.yaml")
     reads = (
         (block_and_part(hook_name) or (0, hook_name))[1]
@@ -237,7 +240,7 @@ def transcoder_set(location: Location, hook_name: str | None, n_layers: int) -> 
             f"blocks.{layer}.{config.get('feature_output_hook', 'hook_mlp_out')}",
             training.get("d_model", {}).get("value"),
             _metadata(config.get("model_name"), None),
-            k=int(config["k"]) if config.get("activation") == "topk" else None,
+            k=int(config["k"]) if activation == "topk" else None,
             transposed=() if ".npz" in weights else ("W_enc",),
             member=f"layer_{layer}",
         )
@@ -248,4 +251,8 @@ def transcoder_set(location: Location, hook_name: str | None, n_layers: int) -> 
 def _metadata(model_name: str | None, context_size: int | None, revision: str | None = None) -> Json:
     """These libraries read the model as it is."""
     options = {"center_writing_weights": False, **({"revision": revision} if revision else {})}
-    return {"model_name": model_name, "context_size": context_size, "model_from_pretrained_kwargs": options}
+    return {
+        "model_name": model_name,
+        "context_size": context_size and int(context_size),
+        "model_from_pretrained_kwargs": options,
+    }
