@@ -2,10 +2,11 @@
 
 import json
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from mistudio_mcp.bundles.header import HUB_NAME
+from mistudio_mcp.features.interchange import folder_hint
 from mistudio_mcp.schema import Json
 from mistudio_mcp.steering.request import WITHHELD
 from mistudio_mcp.store.manifests import StoredManifest
@@ -29,7 +30,7 @@ def portable(value: Any, key: str = "") -> Any:
     if isinstance(value, str) and key in _ENDPOINTS:
         return WITHHELD
     is_path = isinstance(value, str) and key in _MAY_BE_PATHS and not re.fullmatch(rf"(folder:.*|{HUB_NAME})", value)
-    return f"folder:{PureWindowsPath(value).name}" if is_path else value
+    return folder_hint(value) if is_path else value
 
 
 def portable_manifest(manifest: StoredManifest) -> bytes:

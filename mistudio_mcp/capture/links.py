@@ -47,6 +47,12 @@ class Links:
         counts = end - first
         return self[np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
 
+    def joining(self, keys: Array, queries: Array, layers: range, heads: Sequence[Head] | None) -> "Links":
+        """Through any head of `layers`, unless `heads` names some."""
+        own = self.leaving(keys).within(layers)
+        own = own.through(heads) if heads else own
+        return own[np.isin(own.query, queries)]
+
 
 def load_links(capture: CaptureView, keep: Array) -> Links:
     """Among the tokens marked in `keep`, numbered by their order there."""

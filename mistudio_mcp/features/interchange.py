@@ -42,10 +42,10 @@ def without_local_path(name: str) -> str:
         or PurePosixPath(name).is_absolute()
         or PureWindowsPath(name).is_absolute()
     )
-    return _folder_hint(name) if is_path else name
+    return folder_hint(name) if is_path else name
 
 
-def _folder_hint(path: str) -> str:
+def folder_hint(path: str) -> str:
     return f"folder:{PureWindowsPath(path).name}"  # Splits at either kind of slash.
 
 
@@ -127,7 +127,7 @@ class SaeRef(DocumentPart):
         if sae.source is None:
             hint = "trained:train_sae"
         elif sae.is_from_folder:
-            hint = _folder_hint(sae.source)
+            hint = folder_hint(sae.source)
         else:
             hint = f"{'hf' if '/' in sae.source else 'saelens'}:{'/'.join(filter(None, [sae.source, sae.sae_name]))}"
         return cls(

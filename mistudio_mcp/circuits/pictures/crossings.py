@@ -29,9 +29,8 @@ def strongest_crossings(capture: CaptureView | None, edges: Sequence[Edge]) -> l
 
     def strongest(edge: Edge) -> Crossing | None:
         (ups, up_values), (downs, down_values) = events[edge.up], events[edge.down]
-        own = links.leaving(ups).within(capture.attention_between(edge.up.site, edge.down.site))
-        own = own.through(edge.heads) if edge.heads else own
-        if not len((own := own[np.isin(own.query, downs)]).key):
+        own = links.joining(ups, downs, capture.attention_between(edge.up.site, edge.down.site), edge.heads)
+        if not len(own.key):
             return None
         best = (up_values[np.searchsorted(ups, own.key)] * down_values[np.searchsorted(downs, own.query)]).argmax()
         key, query = int(own.key[best]), int(own.query[best])

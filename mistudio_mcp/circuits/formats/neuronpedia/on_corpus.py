@@ -28,9 +28,7 @@ def render_graph(scene: Scene) -> Rendered:
             return (both := np.intersect1d(ups, downs, assume_unique=True)), both
         if links is None:
             return ups[:0], ups[:0]
-        own = links.leaving(ups).within(capture.attention_between(edge.up.site, edge.down.site))
-        own = own.through(edge.heads) if edge.heads else own
-        own = own[np.isin(own.query, downs)]
+        own = links.joining(ups, downs, capture.attention_between(edge.up.site, edge.down.site), edge.heads)
         return own.key, own.query
 
     found, merit = {edge: occurrences(edge) for edge in edges}, np.zeros(len(windows))
