@@ -1,12 +1,13 @@
 """Edges known to be false, and the share of them among the edges that validate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.schemas import PairFilter
@@ -14,7 +15,6 @@ from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.experiments.corpus import Sampler
-from mistudio_mcp.schema import Progress
 from mistudio_mcp.store.records import DiscoveryRecord, ModelRecord
 from mistudio_mcp.store.workspace import Workspace
 from mistudio_mcp.validation.edge_test import EdgeTest, run_tests
@@ -24,23 +24,21 @@ from mistudio_mcp.validation.schemas import EdgeOptions
 FAMILY = 200
 
 
-@dataclass
-class KeptTest(EdgeTest):
-    """It keeps its measurements from one family to the next."""
+class WithShams(SaeAdapter):
+    """After its own features come shams. Each fires as one feature does, and writes the direction of another."""
 
-    stand_in: int | None = None
-    """For a sham: the unrelated feature whose direction the upstream one is given."""
+    def make_room(self, n_shams: int) -> None:
+        self._fires_as = list(range(self.n_features))
+        self.decoder = pad(self.decoder, (0, 0, 0, n_shams))
 
-    def measure(self, runner: Runner, n_nulls: int, progress: Progress = lambda _: None) -> None:
-        if n_nulls <= self.n_nulls:
-            return
-        sae, feature = runner.saes[self.design.up.sae], self.design.up.index
-        real = sae.decoder
-        if self.stand_in is not None:
-            sae.decoder = real.clone()
-            sae.decoder[feature] = real[self.stand_in] * real[feature].norm() / real[self.stand_in].norm()
-        super().measure(runner, n_nulls, progress)
-        sae.decoder = real
+    def add_sham(self, feature: int, stand_in: int) -> int:
+        rows, number = self.decoder, len(self._fires_as)
+        rows[number] = rows[stand_in] * rows[feature].norm() / rows[stand_in].norm()
+        self._fires_as.append(feature)
+        return number
+
+    def activations_of(self, residual: Tensor, features: Tensor) -> Tensor:
+        return super().activations_of(residual, features.new_tensor(self._fires_as)[features])
 
 
 class Pool:
@@ -49,23 +47,26 @@ class Pool:
     def __init__(self, run: RunView, runner: Runner, real: Sequence[Pair], shams: Sequence[Pair]) -> None:
         self._run_id, self._runner, self._sampler = run.record.id, runner, Sampler(run.capture)
         self._pairs, self._n_real = [*real, *shams], len(real)
-        self._tests: dict[tuple[int, int], KeptTest] = {}
+        self._tests: dict[tuple[int, int], EdgeTest] = {}
+        """They keep their measurements from one family to the next."""
+        for sae in runner.saes.values():
+            sae.make_room(2 * len(shams))
 
-    def _test(self, number: int, seed: int) -> KeptTest:
+    def _test(self, number: int, seed: int) -> EdgeTest:
         if (number, seed) in self._tests:
             return self._tests[number, seed]
-        pair, stand_in = self._pairs[number], None
+        pair = self._pairs[number]
         arguments = EdgeOptions(run_id=self._run_id, seed=2 * number + seed)
         plan = EdgeTest.plan(self._sampler, ChosenEdge(pair.edge, pair.claim, pair.type, pair.standing), arguments)
         if number >= self._n_real:
-            rng = np.random.default_rng(number)
+            source, rng = pair.edge.up, np.random.default_rng(number)
             stand_in = int(rng.choice(self._sampler.controls(pair.edge, 20, rng)))
-        design = plan.design.model_copy(
-            update={"null_features": [f for f in plan.design.null_features if f != stand_in]}
-        )
-        return self._tests.setdefault((number, seed), KeptTest(**vars(replace(plan, design=design)), stand_in=stand_in))
+            sham = source.sae.feature(self._runner.saes[source.sae].add_sham(source.index, stand_in))
+            nulls = [feature for feature in plan.design.null_features if feature != stand_in]
+            plan.design = plan.design.model_copy(update={"up": sham, "null_features": nulls})
+        return self._tests.setdefault((number, seed), plan)
 
-    def _run(self, numbers: Sequence[int], seed: int = 0) -> list[KeptTest]:
+    def _run(self, numbers: Sequence[int], seed: int = 0) -> list[EdgeTest]:
         tests = [self._test(number, seed) for number in numbers]
         run_tests(self._runner, tests, lambda *_: lambda _: None)
         return tests
@@ -97,7 +98,7 @@ def pool_in(home: Path, n_shams: int) -> Pool:
     run = RunView(workspace, workspace.catalog.find(DiscoveryRecord)[-1])
     model = workspace.catalog.get(ModelRecord, run.capture.record.model_id)
     records = map(run.capture.registered, run.capture.saes)
-    saes = {sae.dictionary: SaeAdapter.load(workspace.folder(sae), sae.centered, cpu) for sae in records}
+    saes = {sae.dictionary: WithShams.load(workspace.folder(sae), sae.centered, cpu) for sae in records}
     runner = Runner(LanguageModel(Path(model.weights_folder), model.dtype, cpu), saes)
     return Pool(
         run, runner, run.select("attr", PairFilter())[:FAMILY], list(islice(cycle(run.first(n_shams)), n_shams))

@@ -116,6 +116,7 @@ class Anatomy:
 
         self.tokenwise: list[Any] = list(filter(is_tokenwise, [self._projection, self._mlp, self._readers["q_input"]]))
         """Modules that can be run on some tokens alone."""
+        self._tokenwise_ports = list(filter(is_tokenwise, map(self._readers.get, PORT_POINTS)))
         norms = {name: norm for name, norm in self._norms.items() if norm in calls}
         self.has_post_norm = "ln1_post" in norms or "ln2_post" in norms
         self.outlets: dict[Point, Outlet] = {}
@@ -181,6 +182,10 @@ class Anatomy:
         if embeddings and all(own.shape[-1] == stream.shape[-1] for own in embeddings) and is_sum(stream, *embeddings):
             self._outputs["embed"] = self._block.hook_in
             self._terms |= {"embed": (self._embeddings[1], -1)} if len(embeddings) > 1 else {}
+
+    def reading_its_input(self, is_parallel: bool) -> list[Any]:
+        """The modules whose output at a token depends on nothing but the block's input there."""
+        return [*self._tokenwise_ports, *[self._mlp] * (is_parallel and self._mlp in self.tokenwise)]
 
     def skip(self, needs_heads: bool, needs_mlp: bool, d_model: int, undo: ExitStack) -> None:
         """For a pass in which nothing reads the stream: leaves out what only serves that."""

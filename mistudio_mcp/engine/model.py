@@ -1,6 +1,6 @@
 """A language model behind transformer-lens, reduced to one operation: run a range of blocks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,14 +18,11 @@ from mistudio_mcp.engine.heads import PORT_POINTS, Heads
 from mistudio_mcp.engine.loading import bridge_of, load_tokenizer, load_weights, loading
 from mistudio_mcp.engine.precision import protect_from_rounding
 from mistudio_mcp.engine.products import fast_products
-from mistudio_mcp.engine.splicing import StopPass, replace_forward
+from mistudio_mcp.engine.splicing import Cells, StopPass, in_cells, replace_forward
 from mistudio_mcp.errors import Refusal, is_out_of_memory
 from mistudio_mcp.graph.claims import Port
 from mistudio_mcp.graph.nodes import Dictionary, Node
 from mistudio_mcp.graph.sites import Point, Site
-
-Cells = tuple[Tensor, Tensor]
-"""Rows and positions."""
 
 PROBE_TOKENS = 8
 
@@ -136,13 +133,15 @@ class LanguageModel:
         resume: tuple[int, Tensor] | None = None,
         needed: Cells | None = None,
         cache: DynamicCache | None = None,
+        **placement: Any,
     ) -> Tensor:
         """Runs the model up to a site or a block's output, calling the hooks on the way, and returns what is there.
 
         With `resume = (layer, residual)` the blocks up to that layer are not computed, and its output is the
         given one. With `needed`, the last block's output is right in those cells alone. `cache` holds the keys
         and values of the tokens before these, and gains theirs.
-        Pad `tokens` on the right: no token sees a later one, so no mask is needed.
+        Pad `tokens` on the right: no token sees a later one, so no mask is needed. Tokens that are not in their order
+        need a `placement`, which is their `position_ids` and an `attention_mask` from `masks`.
         """
         outputs: list[Tensor] = []
         last = end if isinstance(end, Site) else Site(end)
@@ -158,9 +157,22 @@ class LanguageModel:
                 self._skip_blocks(*resume, cache, undo)
             if needed and Site(last.layer, "post") not in hooks:
                 for module in self.anatomy[last.layer].tokenwise:
-                    replace_forward(module, partial(_in_cells, module.forward, needed), undo)
-            self._forward(tokens, past_key_values=cache, use_cache=cache is not None)
+                    replace_forward(module, partial(in_cells, module.forward, needed), undo)
+            self._forward(tokens, past_key_values=cache, use_cache=cache is not None, **placement)
         return outputs.pop()
+
+    def masks(self, is_seen: Tensor, distance: Tensor) -> Tensor | dict[str, Tensor]:
+        """Both are [rows, queries, keys]. A model takes such a mask as it is, so it must hold any sliding window."""
+        config = self._network.config.get_text_config()
+        window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+
+        def additive(seen: Tensor) -> Tensor:
+            return torch.where(seen, 0, torch.finfo(self.dtype).min).to(self.dtype)[:, None]
+
+        is_near = is_seen & (distance < window) if window else is_seen
+        if kinds and "sliding_attention" in kinds:
+            return {"full_attention": additive(is_seen), "sliding_attention": additive(is_near)}
+        return additive(is_seen if kinds else is_near)
 
     def next_logits(self, tokens: Tensor, mask: Tensor, cache: Any, hooks: Hooks) -> tuple[Tensor, Any]:
         """One step of decoding rows that are padded on the left. `mask` also covers the tokens in `cache`."""
@@ -294,7 +306,7 @@ class LanguageModel:
         if not residuals[last].isfinite().all():
             raise Refusal(f'The model overflows in {self.dtype}. Register it with dtype="float32".')
         resumed = self.run(tokens, last, {}, resume=(start, residuals[start]))
-        if resumed.shape[-1] != self.d_model or not _agree(resumed, residuals[last]):
+        if resumed.shape[-1] != self.d_model or not agree(resumed, residuals[last]):
             raise Refusal(f"{self.architecture} is not supported: a pass cannot be resumed from its residual stream.")
 
     @torch.no_grad()
@@ -312,7 +324,7 @@ class LanguageModel:
                     heads.feed(fed, lambda _: noise, undo)
                     self.run(tokens, layer, {Site(layer, "z"): seen.append})
         for own in ported.values():
-            own.are_separable = len(seen) == 2 and _agree(*seen)
+            own.are_separable = len(seen) == 2 and agree(*seen)
 
     @torch.no_grad()
     def _shares_prefixes(self, tokens: Tensor, residuals: list[Tensor]) -> bool:
@@ -323,7 +335,7 @@ class LanguageModel:
             cache = DynamicCache()
             for part in (slice(0, half), slice(half, None)):
                 output = self.run(tokens[:, part], last, {}, resume=(start, residuals[start][:, part]), cache=cache)
-            return _agree(output, residuals[last][:, half:])
+            return agree(output, residuals[last][:, half:])
 
         try:
             return works_from(0) and works_from(max(0, last - 1))
@@ -362,7 +374,7 @@ def _through_hooks(hooks: Sequence[Mapping[Point, Hook]], has_ports: bool, strea
     return torch.stack([read(own, port) for port in ports for own in hooks]).view(len(ports), -1, *stream.shape)
 
 
-def _agree(output: Tensor, expected: Tensor) -> bool:
+def agree(output: Tensor, expected: Tensor) -> bool:
     return bool(((output - expected).float().norm(dim=-1) <= 0.02 * expected.norm(dim=-1) + 1e-3).all())
 
 
@@ -376,9 +388,3 @@ def _stop_if_cancelled(_module: object, _inputs: object, output: Tensor) -> None
 def _check_in_backward_pass(_gradient: Tensor) -> None:
     with pauses(are_allowed=False):
         checkpoint()
-
-
-def _in_cells(forward: Callable[[Tensor], Tensor], cells: Cells, inputs: Tensor) -> Tensor:
-    computed = forward(inputs[tuple(index.to(inputs.device) for index in cells)][None])[0]
-    output = computed.new_zeros((*inputs.shape[:2], computed.shape[-1]))
-    return output.index_put_(tuple(index.to(output.device) for index in cells), computed)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mistudio_mcp.engine.model import Cells
+from mistudio_mcp.engine.splicing import Cells
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array
 

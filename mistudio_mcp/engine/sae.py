@@ -76,6 +76,7 @@ class SaeAdapter:
         self._first_written: int = sae.cfg.d_in if mlp_input else 0
         self.n_features: int = sae.cfg.d_sae
         self._normalization: str = sae.cfg.normalize_activations
+        self._is_topk: bool = sae.cfg.architecture().startswith("topk")
         self._rescaled = bool(getattr(sae.cfg, "rescale_acts_by_decoder_norm", False))
         self.decoder: Tensor = sae.W_dec / sae.get_W_dec_norm()[:, None] if self._rescaled else sae.W_dec.data
         """What one unit of each feature adds to the SAE's output, before normalisation is undone."""
@@ -105,9 +106,13 @@ class SaeAdapter:
             activations: Tensor = self.sae.encode(self.view(residual))
         return activations
 
-    def unit_activation(self, residual: Tensor, features: Sequence[int]) -> Tensor:
-        """The value of a unit: the maximum over its features."""
-        return self.activations(residual)[..., list(features)].amax(-1)
+    def activations_of(self, residual: Tensor, features: Tensor) -> Tensor:
+        """Of other features for each token: [tokens, width] and [tokens, n] give [tokens, n]."""
+        if not self._is_topk:
+            return self.activations(residual).gather(1, features)
+        scores = self._scores(residual)
+        is_top = (features[:, :, None] == top_indices(scores, self.sae.cfg.k)[:, None]).any(-1)
+        return scores.gather(1, features).relu() * is_top
 
     def scale(self, residual: Tensor) -> Tensor:
         """Per token, the factor that takes the decoder's output back to model units."""
@@ -132,6 +137,11 @@ class SaeAdapter:
         if keep is not None:
             activations = activations - activations.new_tensor(keep)
         return self.decoded(residual, activations, list(features))
+
+    def contribution_of(self, residual: Tensor, features: Tensor, keep: Tensor, counts: Tensor) -> Tensor:
+        """The same for other features at each token. All three are [tokens, n], and padding has `counts` of 0."""
+        weights = (self.activations_of(residual, features) - keep) * counts * self.scale(residual)[:, None]
+        return self.as_change(embedding_bag(features, self.decoder, mode="sum", per_sample_weights=weights))
 
     def decoded(self, residual: Tensor, activations: Tensor, features: slice | list[int]) -> Tensor:
         """What those features add to the residual at these activations."""
@@ -164,19 +174,21 @@ class SaeAdapter:
         return self.encode(residual.flatten(0, -2)).error.view(*residual.shape[:-1], -1)
 
     def _active(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if not self.sae.cfg.architecture().startswith("topk"):
+        if not self._is_topk:
             activations = self.activations(residual)
             token, feature = activations.nonzero(as_tuple=True)
             return token, feature, activations[token, feature]
-        # sae-lens would scatter the k values into a dense array, only for them to be searched for again.
-        with fast_products(residual.device):
-            scores = linear(self.sae.process_sae_in(self.view(residual)), self.sae.W_enc.T, self.sae.b_enc)
-        if self._rescaled:
-            scores *= self.sae.get_W_dec_norm()
+        scores = self._scores(residual)
         features = top_indices(scores, self.sae.cfg.k).sort().values
         values = scores.gather(1, features)
         token, slot = (values > 0).nonzero(as_tuple=True)
         return token, features[token, slot], values[token, slot]
+
+    def _scores(self, residual: Tensor) -> Tensor:
+        """Before a TopK. sae-lens would scatter the k values into a dense array, only for them to be sought again."""
+        with fast_products(residual.device):
+            scores = linear(self.sae.process_sae_in(self.view(residual)), self.sae.W_enc.T, self.sae.b_enc)
+        return scores.mul_(self.sae.get_W_dec_norm()) if self._rescaled else scores
 
     def encoder(self) -> Tensor:
         """Per feature, the slope of its activation while it is active, for a scale of 1."""

@@ -3,9 +3,13 @@
 import copy
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
+from torch import Tensor
 from transformers import DynamicCache
+
+Cells = tuple[Tensor, Tensor]
+"""Rows and positions."""
 
 
 class StopPass(Exception):
@@ -23,3 +27,24 @@ def fork(cache: DynamicCache) -> DynamicCache:
     forked = copy.copy(cache)
     forked.layers = list(map(copy.copy, cache.layers))
     return forked
+
+
+def rows_of_cache(cache: DynamicCache, rows: Tensor, computed: range, length: int | None = None) -> DynamicCache:
+    """For a pass over these of its rows, after so many of its tokens. Of a block that is not computed, only the length
+    counts."""
+    forked: Any = fork(cache)
+    for number, layer in enumerate(forked.layers):
+        kept = slice(None) if number in computed else slice(1)
+        layer.keys, layer.values = (
+            part[:, kept, :length, kept].index_select(0, rows.to(part.device)) for part in (layer.keys, layer.values)
+        )
+    return cast(DynamicCache, forked)
+
+
+def in_cells(
+    forward: Callable[[Tensor], Tensor], cells: Cells, inputs: Tensor, elsewhere: Tensor | None = None
+) -> Tensor:
+    """Runs a tokenwise module on some tokens alone. The others get zeros, or are left as they are in `elsewhere`."""
+    computed = forward(inputs[tuple(index.to(inputs.device) for index in cells)][None])[0]
+    output = computed.new_zeros((*inputs.shape[:2], computed.shape[-1])) if elsewhere is None else elsewhere
+    return output.index_put_(tuple(index.to(output.device) for index in cells), computed)

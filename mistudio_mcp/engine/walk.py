@@ -14,13 +14,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from mistudio_mcp.engine.edits import Edit, Editor, Variant
 from mistudio_mcp.engine.model import Hooks, Inlet, site_of
 from mistudio_mcp.engine.prompts import Batch
-from mistudio_mcp.engine.splicing import fork
+from mistudio_mcp.engine.splicing import rows_of_cache
 from mistudio_mcp.graph.sites import Site
 
 Pack = dict[int, tuple[tuple[Edit, ...], ...]]
@@ -64,6 +65,7 @@ class Walk:
         self._prefix = DynamicCache() if self._shared else None
         width, (rows, positions) = packing.width, batch.cells
         self._tokens = batch.tokens[:, editor.span].repeat(width, 1)
+        self._rows = torch.arange(len(batch.tokens), device=rows.device).repeat(width)
         offsets = len(batch.tokens) * rows.new_tensor(range(width))[:, None]
         self._cells = (offsets + rows).flatten(), (positions - self._shared).repeat(width)
 
@@ -103,16 +105,7 @@ class Walk:
             for hook in hooks.values():
                 residual = hook(residual)
             return cast(Tensor, residual)
-        cache = None if self._prefix is None else self._copy_of_prefix(self._prefix, start[0] if start else -1, layer)
+        computed = range(start[0] + 1 if start else 0, layer + 1)
+        cache = None if self._prefix is None else rows_of_cache(self._prefix, self._rows, computed)
         end, cells = (self._end, self._cells) if layer == self._last else (layer, None)
         return self._model.run(self._tokens, end, hooks, start, cells, cache)
-
-    def _copy_of_prefix(self, prefix: DynamicCache, skipped: int, last: int) -> DynamicCache:
-        """Of a block that is not computed, only the length counts."""
-        cache: Any = fork(prefix)
-        for number, layer in enumerate(cache.layers):
-            kept = slice(None) if skipped < number <= last else slice(1)
-            layer.keys, layer.values = (
-                part[:, kept, :, kept].repeat(self._packing.width, 1, 1, 1) for part in (layer.keys, layer.values)
-            )
-        return cast(DynamicCache, cache)

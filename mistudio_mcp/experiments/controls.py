@@ -24,15 +24,19 @@ def non_partners(counts: Array, cofirings: Array, down_count: int, n_tokens: int
 
 def draw_matched(counts: Array, allowed: Array, support: int, n: int, rng: np.random.Generator) -> list[int]:
     """Up to `n` allowed features, drawn from those whose number of firings is nearest to `support`."""
-    pool = rng.permutation(np.flatnonzero(allowed))
-    pool = pool[np.argsort(np.abs(np.log(counts[pool] / max(1, support))), kind="stable")][: POOL_FACTOR * n]
-    return sorted(rng.permutation(pool)[:n].tolist())
+    return sorted(rng.permutation(_nearest(counts, rng.permutation(np.flatnonzero(allowed)), support, n))[:n].tolist())
 
 
 def draw_reserve(counts: Array, allowed: Array, support: int, n: int, rng: np.random.Generator) -> list[int]:
-    """The same, in an order of which every start is a fair draw."""
-    reserve: list[int] = rng.permutation(np.array(draw_matched(counts, allowed, support, n, rng), int)).tolist()
+    """The same, in an order of which every start is a fair draw. One stream gives one order, whatever is allowed."""
+    pool = _nearest(counts, (shuffled := rng.permutation(len(counts)))[allowed[shuffled]], support, n)
+    order = rng.permutation(len(counts))
+    reserve: list[int] = order[np.isin(order, pool)][:n].tolist()
     return reserve
+
+
+def _nearest(counts: Array, features: Array, support: int, n: int) -> Array:
+    return features[np.argsort(np.abs(np.log(counts[features] / max(1, support))), kind="stable")][: POOL_FACTOR * n]
 
 
 def rank_test(value: float, controls: Array) -> tuple[float, float | None]:

@@ -10,7 +10,7 @@ from mistudio_mcp.capture.firings import load_firings, usable_tokens
 from mistudio_mcp.capture.links import Links, head_of, load_links
 from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.capture.view import CaptureView
-from mistudio_mcp.experiments.controls import draw_matched, draw_reserve, non_partners
+from mistudio_mcp.experiments.controls import MOST_NULLS, draw_matched, draw_reserve, non_partners
 from mistudio_mcp.graph.claims import NAMED_HEADS, NAMED_SHARE, Edge, Head
 from mistudio_mcp.graph.nodes import Node
 from mistudio_mcp.schema import Array, digest
@@ -127,9 +127,11 @@ class Sampler:
                 window, bool(self.windows.heldout[window]), sources, read, (int(keys[first]), int(queries[first]))
             )
 
-    def controls(self, edge: Edge, n: int, rng: np.random.Generator, n_reserve: int = 0) -> list[int]:
-        """Upstream features that fire about as often as the edge's, and are no partners of its target. The reserve
-        follows them, and is matched more loosely."""
+    def controls(
+        self, edge: Edge, n: int, rng: np.random.Generator, reserve: np.random.Generator | None = None
+    ) -> list[int]:
+        """Upstream features that fire about as often as the edge's, and are no partners of its target. With a stream
+        for a reserve, that follows them up to the most nulls, and is matched more loosely."""
         upstream, downs = self._firings(edge.up.sae), self.tokens(edge.down)
         if edge.positions == "attention":
             links = self._between(edge.up.site, edge.down.site)
@@ -140,7 +142,7 @@ class Sampler:
         support = len(self.tokens(edge.up))
         first = draw_matched(upstream.counts, allowed, support, n, rng)
         allowed[first] = False
-        return first + (draw_reserve(upstream.counts, allowed, support, n_reserve, rng) if n_reserve else [])
+        return first + (draw_reserve(upstream.counts, allowed, support, MOST_NULLS - n, reserve) if reserve else [])
 
     def cofire_rate(self, edge: Edge) -> float | None:
         """How often the downstream unit fires where the upstream one does, or on the queries linked to there."""

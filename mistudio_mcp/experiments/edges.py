@@ -7,7 +7,6 @@ from pydantic import Field
 
 from mistudio_mcp.assets.models.lexicon import lexicon_of
 from mistudio_mcp.capture.links import marked, with_marks
-from mistudio_mcp.experiments.controls import MOST_NULLS
 from mistudio_mcp.experiments.corpus import Sampler
 from mistudio_mcp.graph.claims import Edge, Head, Port
 from mistudio_mcp.graph.evidence import MIN_PROMPTS
@@ -90,13 +89,21 @@ def draw_prompts(
     return fresh + reused[: max(0, MIN_PROMPTS - len(fresh))]
 
 
-def draw_design(sampler: Sampler, edge: Edge, n_nulls: int, keeps_mean: bool, rng: np.random.Generator) -> EdgeDesign:
+def draw_design(
+    sampler: Sampler,
+    edge: Edge,
+    n_nulls: int,
+    keeps_mean: bool,
+    rng: np.random.Generator,
+    of_source: np.random.Generator,
+) -> EdgeDesign:
+    """The further nulls come from the source's stream, so that its edges share most of them, and so their passes."""
     return EdgeDesign(
         up=edge.up,
         down=edge.down,
         kept_activations=[mean * keeps_mean for mean in sampler.corpus_means(edge.up)],
-        null_features=sampler.controls(edge, n_nulls, rng, MOST_NULLS - n_nulls),
-        null_seed=int(rng.integers(2**31)),
+        null_features=sampler.controls(edge, n_nulls, rng, of_source),
+        null_seed=int(of_source.integers(2**31)),
         scale=sampler.scale(edge.down),
         mediating_heads=list(edge.heads or sampler.leading_heads(edge)) if edge.positions == "attention" else None,
     )

@@ -152,6 +152,8 @@ class Executor:
                 job.seal()
                 key = completed_key(queued.call_key, queued.admission.evidence(result))
                 self.tasks.end(task_id, "completed", progress=1.0, result=result, outputs=job.outputs, call_key=key)
+            for finish in job.once_completed:
+                finish()
 
     def _fail(self, task_id: str, error: str) -> None:
         """Keeps trying: on a full disk the task would otherwise stay `running` for good."""

@@ -58,6 +58,7 @@ class Job:
         """Unwound after the task has ended."""
         self.closing = ExitStack()
         """Holds the last transaction, in which the task is also marked as completed."""
+        self.once_completed: list[Callable[[], None]] = []
         self._owner = owner
         self._claim_device, self._give_way = claim_device, give_way
         self._tasks = Tasks(workspace)

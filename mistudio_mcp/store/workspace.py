@@ -26,6 +26,7 @@ class Workspace:
         self.locks = self.home / "locks"
         self.inbox = self.home / "inbox"
         self.exports = self.home / "exports"
+        self.journals = self.home / "journals"
         self.locks.mkdir(exist_ok=True)
         self.inbox.mkdir(exist_ok=True)
         self.readable = list(dict.fromkeys(folder.resolve() for folder in [*readable, self.inbox]))

@@ -36,8 +36,8 @@ def q_values(p_values: Sequence[float]) -> Array:
     return np.asarray(false_discovery_control(p_values) if len(p_values) else []).round(12)
 
 
-def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Callable[[int, int], None]) -> None:
-    """`extend` gives the hypothesis of some number so many nulls in all."""
+def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Callable[[list[int], int], None]) -> None:
+    """`extend` gives the hypotheses of some numbers so many nulls in all."""
     while True:
         best = [LEAST_P if test.is_open else test.p_value for test in family]
         if not (possible := int((q_values(best) <= fdr_q).sum())):
@@ -47,5 +47,4 @@ def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Calla
         wanting = (number for number, test in enumerate(family) if test.is_open and test.p_value > cut)
         if not (short := [number for number in wanting if family[number].n_nulls < needed]):
             return
-        for number in short:
-            extend(number, min(needed, GROWTH * family[number].n_nulls))
+        extend(short, min(needed, GROWTH * max(family[number].n_nulls for number in short)))

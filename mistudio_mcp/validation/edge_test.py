@@ -1,23 +1,26 @@
 """Testing edges on a corpus: each one's plan and measurements, with as many nulls as the correction needs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.experiments.controls import MOST_NULLS
 from mistudio_mcp.experiments.corpus import Sampler, own_stream
 from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt, draw_design, draw_prompts
 from mistudio_mcp.graph.evidence import ALPHA, MIN_PROMPTS, Rung
 from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.graph.subjects import CORPUS
-from mistudio_mcp.schema import Json, Phase, Progress, digest
+from mistudio_mcp.schema import Array, Json, Phase, Progress, digest
+from mistudio_mcp.store.journal import Journal
 from mistudio_mcp.validation.correction import draw_until_decided
 from mistudio_mcp.validation.examination import Examination, correct
+from mistudio_mcp.validation.orders import Order, Use
 from mistudio_mcp.validation.payloads import MeasuredPrompt
 from mistudio_mcp.validation.request import ChosenEdge
 from mistudio_mcp.validation.schemas import EdgeOptions
-from mistudio_mcp.validation.suppression import suppress, with_nulls
+from mistudio_mcp.validation.suppression import suppress
 from mistudio_mcp.validation.verdict import Measurements, summarize
 
 SHOWN_EXAMPLE = 300
@@ -42,7 +45,8 @@ class EdgeTest(Examination):
             for text in attempt.details["prompts"]
         }
         prompts = draw_prompts(sampler, chosen.edge, arguments.prompts_per_edge, spent, rng)
-        design = draw_design(sampler, chosen.edge, arguments.null_samples, arguments.baseline == "mean", rng)
+        of_source = own_stream(chosen.edge.up.sae.fingerprint, chosen.edge.up.indices, "further nulls", *settings)
+        design = draw_design(sampler, chosen.edge, arguments.null_samples, arguments.baseline == "mean", rng, of_source)
         return cls(design, prompts, sampler.cofire_rate(chosen.edge), arguments=arguments)
 
     @property
@@ -51,13 +55,13 @@ class EdgeTest(Examination):
             return f"the two fire together in {len(self.prompts)} distinct contexts, and {MIN_PROMPTS} are needed"
         return None
 
-    def measure(self, runner: Runner, n_nulls: int, progress: Progress = lambda _: None) -> None:
-        """Goes on from the nulls that it has."""
-        self.measured = (
-            with_nulls(runner, self.design, self.prompts, self.measured, n_nulls)
-            if self.measured
-            else suppress(runner, self.design, self.prompts, n_nulls, progress)
-        )
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.design.model_dump_json(), [prompt.model_dump_json() for prompt in self.prompts])
+
+    def take(self, order: Order, readings: Array) -> None:
+        n_tokens = np.array([len(prompt.read_positions) for prompt in self.prompts])
+        self.measured = order.measurements(readings, n_tokens, self.measured)
         across_positions = self.design.edge.positions == "attention"
         self.effect = summarize(self.measured, self.design.scale, self.arguments.null_samples, across_positions)
         if not self.design.edge.can_be_carried:
@@ -101,18 +105,38 @@ class EdgeTest(Examination):
         ]
 
 
-def run_tests(runner: Runner, tests: Sequence[EdgeTest], phase: Phase) -> None:
-    """They have the same arguments."""
-    options = tests[0].arguments
-    for number, test in enumerate(tests):
-        start, end = (0.05 + 0.65 * done / len(tests) for done in (number, number + 1))
-        if not test.obstacle:
-            test.measure(runner, options.null_samples, phase(start, end, f"Testing edge {number + 1} of {len(tests)}."))
-    family, progress = [test for test in tests if test.effect], phase(0.7, 0.99, "Drawing more nulls.")
+def measure(
+    runner: Runner, tests: Sequence[EdgeTest], n_nulls: int, progress: Progress, journal: Journal | None = None
+) -> None:
+    """Gives each test so many nulls in all."""
+    orders = {Order(test.design, range(test.n_nulls, n_nulls)): test for test in tests}
+    uses = {order: [Use(order, prompt) for prompt in test.prompts] for order, test in orders.items()}
+    names = {
+        use: f"{test.fingerprint} {order.nulls.start} {n_nulls} {number}"
+        for order, test in orders.items()
+        for number, use in enumerate(uses[order])
+    }
+    found = {use: journal.parts[name] for use, name in names.items() if journal and name in journal.parts}
+    for part in suppress(runner, [use for use in names if use not in found]):
+        if journal:
+            journal.add({names[use]: readings for use, readings in part.items()})
+        found |= part
+        progress(len(found) / len(names))
+    for order, test in orders.items():
+        test.take(order, np.stack([found[use] for use in uses[order]]))
 
-    def extend(number: int, n_nulls: int) -> None:
-        progress(math.log(n_nulls, MOST_NULLS) * number / len(family))
-        family[number].measure(runner, n_nulls)
+
+def run_tests(runner: Runner, tests: Sequence[EdgeTest], phase: Phase, journal: Journal | None = None) -> None:
+    """They have the same arguments."""
+    options, family, done = tests[0].arguments, [test for test in tests if not test.obstacle], 0.5
+    progress = phase(0.05, done, f"Testing {len(family):,} edges.")
+    measure(runner, [test for test in family if not test.effect], options.null_samples, progress, journal)
+
+    def extend(numbers: Sequence[int], n_nulls: int) -> None:
+        nonlocal done
+        start, done = done, done + 0.7 * (0.98 - done)
+        progress = phase(start, done, f"Drawing {n_nulls} nulls for {len(numbers):,} edges.")
+        measure(runner, [family[number] for number in numbers], n_nulls, progress, journal)
 
     draw_until_decided(family, min(ALPHA, options.fdr_q), extend)
     correct(tests)

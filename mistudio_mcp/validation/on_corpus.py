@@ -5,12 +5,16 @@ from itertools import groupby
 
 from mistudio_mcp.assets.provenance import Delta, runner_for
 from mistudio_mcp.capture.view import CaptureView
+from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.corpus import Sampler
 from mistudio_mcp.graph.claims import Edge, edge_claim
 from mistudio_mcp.jobs.job import Job
-from mistudio_mcp.schema import Json
+from mistudio_mcp.schema import Json, digest
+from mistudio_mcp.store.journal import Journal
 from mistudio_mcp.store.manifests import StoredManifest
-from mistudio_mcp.validation.edge_test import EdgeTest, run_tests
+from mistudio_mcp.store.records import METHODS_REVISION
+from mistudio_mcp.validation.correction import GROWTH
+from mistudio_mcp.validation.edge_test import EdgeTest, measure, run_tests
 from mistudio_mcp.validation.examination import correct
 from mistudio_mcp.validation.payloads import EdgeValidation
 from mistudio_mcp.validation.request import Selection
@@ -21,11 +25,18 @@ class CorpusTests:
     def __init__(self, job: Job, capture: CaptureView, selection: Selection) -> None:
         self._job, sampler = job, Sampler(capture)
         # Two clusters of the same features are one claim, and make one test.
-        self.tests = {target.claim: EdgeTest.plan(sampler, target, selection.options) for target in selection.targets}
+        self.tests: dict[str, EdgeTest] = {}
+        for target in selection.targets:
+            self.tests[target.claim] = EdgeTest.plan(sampler, target, selection.options)
+            job.check_in()
         self.provenance = capture.provenance(unit.sae for target in selection.targets for unit in target.edge.ends)
 
     def run(self) -> None:
-        run_tests(runner_for(self._job, self.provenance), list(self.tests.values()), self._job.phase)
+        job, runner = self._job, runner_for(self._job, self.provenance)
+        plans, model = [test.fingerprint for test in self.tests.values()], self.provenance.model
+        journal = Journal(job.workspace.journals, digest(model.fingerprint, model.dtype, METHODS_REVISION, plans))
+        run_tests(runner, list(self.tests.values()), job.phase, journal)
+        job.once_completed.append(journal.discard)
 
     def payload(self, summary: Json, rows: list[Json], claims: Sequence[str]) -> EdgeValidation:
         prompts = [row for number, claim in enumerate(claims) for row in self.tests[claim].prompt_rows(number)]
@@ -35,18 +46,25 @@ class CorpusTests:
 def rerun_on_corpus(job: Job, manifest: StoredManifest) -> list[Delta]:
     """Measures every tested edge again, with the nulls that it had."""
     payload, runner = manifest.payload(EdgeValidation), runner_for(job, manifest.provenance)
-    arguments, measured = EdgeOptions.model_validate(payload.config), []
-    for number, prompts in groupby(payload.prompts, key=lambda prompt: prompt.edge):
-        row, n = payload.edges[number], len(payload.edges)
-        test, n_nulls = EdgeTest(row.design, list(prompts), arguments=arguments), len(row.null_effects or [])
-        progress = job.phase(number / n, (number + 1) / n, "Testing the edges again.")
-        test.measure(runner, min(n_nulls, arguments.null_samples), progress)
-        if test.n_nulls < n_nulls:
-            test.measure(runner, n_nulls)
-        measured.append((row, test))
+    arguments, by_edge = EdgeOptions.model_validate(payload.config), groupby(payload.prompts, key=lambda row: row.edge)
+    measured = [(row := payload.edges[n], EdgeTest(row.design, list(own), arguments=arguments)) for n, own in by_edge]
+    _measure_in_rounds(job, runner, [(test, len(row.null_effects or [])) for row, test in measured], arguments)
     family = {edge_claim("", row.design.edge): test for row, test in measured}
     correct(list(family.values()))
     return [family[edge_claim("", row.design.edge)].beside(row, _name(row.design.edge)) for row, _ in measured]
+
+
+def _measure_in_rounds(
+    job: Job, runner: Runner, wanted: Sequence[tuple[EdgeTest, int]], arguments: EdgeOptions
+) -> None:
+    """Those of the correction, so that the batches are as they were and round as they did."""
+    total, most = sum(n_nulls for _, n_nulls in wanted), arguments.null_samples
+    while short := [(test, n_nulls) for test, n_nulls in wanted if test.n_nulls < n_nulls]:
+        n_nulls, done = min(most, *(n for _, n in short)), sum(test.n_nulls for test, _ in wanted)
+        added = sum(n_nulls - test.n_nulls for test, _ in short)
+        progress = job.phase(done / total, (done + added) / total, "Testing the edges again.")
+        measure(runner, [test for test, _ in short], n_nulls, progress)
+        most = GROWTH * n_nulls
 
 
 def _name(edge: Edge) -> str:

@@ -1,150 +1,197 @@
-"""Measuring one edge by its plan. Reproduction runs the same code."""
+"""Measuring edges by their plans. Reproduction runs the same code.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+The upstream contribution is subtracted and nothing is decoded again, so the SAE's error stays as it was. Each null
+direction is subtracted on the same tokens with the same norm. All edges that use a text share its clean pass, and those
+with one source there share every variant that they have in common.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import chain, zip_longest
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from mistudio_mcp.engine.branches import Layout, Stem, Trunk, can_share_rows
 from mistudio_mcp.engine.edits import Edit
-from mistudio_mcp.engine.precision import dithers
-from mistudio_mcp.engine.prompts import Prompts, Start, known_from
+from mistudio_mcp.engine.precision import DITHERS, dithers
+from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.engine.sae import SaeAdapter
-from mistudio_mcp.experiments.edges import COMBINED, EdgeDesign, EdgePrompt
+from mistudio_mcp.experiments.edges import EdgeDesign
 from mistudio_mcp.graph.claims import Head
-from mistudio_mcp.graph.nodes import Node
-from mistudio_mcp.schema import Array, Progress
-from mistudio_mcp.validation.verdict import Measurements
+from mistudio_mcp.graph.nodes import Dictionary
+from mistudio_mcp.graph.sites import Site
+from mistudio_mcp.schema import Array
+from mistudio_mcp.validation.orders import Blend, Change, Order, Use
 
-ENCODED_TOGETHER = 32
-
-
-@torch.no_grad()
-def suppress(
-    runner: Runner, design: EdgeDesign, prompts: Sequence[EdgePrompt], n_nulls: int, progress: Progress
-) -> Measurements:
-    """Subtracts the upstream contribution and never decodes again, so the SAE's error stays as it was.
-    Each null direction is subtracted on the same tokens with the same norm."""
-    directions = null_directions(runner.saes[design.up.sae], design, range(n_nulls))
-    clean, drops = _drops(runner, design, prompts, lambda trial: trial.all_states(directions), progress)
-    n_tokens = np.array([len(prompt.read_positions) for prompt in prompts])
-    bounds = np.cumsum([1, len(_held_apart(design)), 1, n_nulls])
-    direct, by_head, whole, nulls, rounding = np.hsplit(drops, bounds)
-    return Measurements(
-        n_tokens,
-        clean,
-        whole[:, 0],
-        direct[:, 0],
-        nulls,
-        *(part if part.size else None for part in (rounding, by_head)),
-    )
+T = TypeVar("T")
 
 
-@torch.no_grad()
-def with_nulls(
-    runner: Runner, design: EdgeDesign, prompts: Sequence[EdgePrompt], measured: Measurements, n_nulls: int
-) -> Measurements:
-    """Measures the further nulls that make `n_nulls` in all."""
-    directions = null_directions(runner.saes[design.up.sae], design, range(measured.n_nulls, n_nulls))
-    _, drops = _drops(runner, design, prompts, lambda trial: trial.read(trial.nulls(directions)), lambda _: None)
-    return replace(measured, null_drops=np.hstack([measured.null_drops, drops]))
-
-
-def null_directions(sae: SaeAdapter, design: EdgeDesign, numbers: range) -> Tensor:
-    """Of unit norm: unrelated features, and where those run out combinations of them, or else random directions."""
-    features = sae.directions(design.null_features[: numbers.stop])
-
-    def made(number: int) -> Tensor:
-        rng = np.random.default_rng([design.null_seed, number])
-        if not design.combines:
-            return sae.as_change(features.new_tensor(rng.normal(size=sae.decoder.shape[1])))
-        chosen = rng.choice(len(features), COMBINED, replace=False).tolist()
-        return features.new_tensor(rng.normal(size=COMBINED)) @ features[chosen]
-
-    return torch.stack([features[n] if n < len(features) else normalize(made(n), dim=0) for n in numbers])
-
-
-def _held_apart(design: EdgeDesign) -> list[Head]:
-    """A single head's share is that of all."""
-    return heads if len(heads := design.mediating_heads or []) > 1 else []
-
-
+@dataclass
 class _Trial:
-    """The edits of one prompt."""
+    """One source on one prompt, for all the edges that read it at one dictionary."""
 
-    def __init__(self, runner: Runner, design: EdgeDesign, prompt: EdgePrompt, start: Start) -> None:
-        clean = start.activation
-        self._runner, self._design, self._positions, self._length = runner, design, prompt.positions, len(clean)
-        self._site, self._fired = design.up.site, clean[prompt.positions]
-        self._prompt = Prompts([prompt.tokens], design.down.site, [prompt.read_positions], known_from([start]))
-        sae = runner.saes[design.up.sae]
-        self._contribution = sae.contribution(self._fired, design.up.indices, design.kept_activations)
-        self._less = self._on_fired_tokens(-torch.ones_like(self._fired[:, 0]))
+    row: int
+    uses: list[Use] = field(default_factory=list)
+    changes: dict[Change, int] = field(default_factory=dict)
+    features: dict[int, int] = field(default_factory=dict)
+    """Those that are read. Both give each its number."""
 
-    def _on_fired_tokens(self, values: Tensor) -> Tensor:
-        spread = values.new_zeros((1, self._length, *values.shape[1:]))
-        spread[0, self._positions] = values
-        return spread
+    def add(self, use: Use, changes: Sequence[Change]) -> None:
+        self.uses.append(use)
+        for numbers, items in ((self.changes, changes), (self.features, use.order.design.down.indices)):
+            for item in items:
+                numbers.setdefault(item, len(numbers))
 
-    def _subtracting(self, change: Tensor) -> Edit:
-        return Edit(self._site, self._less, "add", self._on_fired_tokens(change))
+    @property
+    def design(self) -> EdgeDesign:
+        return self.uses[0].order.design
 
-    def nulls(self, directions: Tensor) -> list[Edit]:
-        less_its_norm = self._on_fired_tokens(-self._contribution.norm(dim=-1))
-        return [Edit(self._site, less_its_norm, "add", direction) for direction in directions]
-
-    def read(self, edits: Sequence[Edit]) -> Tensor:
-        return self._runner.read(self._prompt, [[edit] for edit in edits])
-
-    def all_states(self, directions: Tensor) -> Tensor:
-        """The residuals that are read: clean, with the direct effect alone, with that past each head, suppressed,
-        under each null, and dithered."""
-        suppression = self._subtracting(self._contribution)
-        noise = map(self._subtracting, dithers(self._fired, self._runner.model.dtype))
-        states = self.read([suppression, *self.nulls(directions), *noise])
-        direct = self._by_skip(states[0]) if self._design.mediating_heads is None else self._past_heads(suppression)
-        return torch.cat([states[:1], states[:1] + direct, states[1:]])
-
-    def _by_skip(self, clean: Tensor) -> Tensor:
-        if not self._design.edge.can_be_carried:
-            return torch.zeros_like(clean)
-        return self._runner.model.in_stream(self._site, -self._contribution, self._fired)
-
-    def _past_heads(self, suppression: Edit) -> Tensor:
-        """The change that is left with all mediating heads held at their clean output, and then with each."""
-        heads = {head: Node("head", head[0], (head[1],)) for head in self._design.mediating_heads or []}
-        (values,) = self._runner.scan(
-            replace(self._prompt, end=self._prompt.layer), list(heads.values()), lambda _, seen: seen
-        )
-        held = {head: Edit(node, self._less.cumsum(1) != 0, "replace", values[node]) for head, node in heads.items()}
-        sets = [list(held.values()), *([held[head]] for head in _held_apart(self._design))]
-        states = self._runner.read(self._prompt, [edits for own in sets for edits in (own, [suppression, *own])])
-        changes, read = states[2::2] - states[1::2], self._design.down.site
-        if read.point == "raw_z":  # It lies before the norm, after which heads are held.
-            by_head = changes.unflatten(-1, (self._runner.model.anatomy[read.layer].n_heads, -1))
-            for change, own in zip(
-                by_head, [list(heads), *([head] for head in _held_apart(self._design))], strict=True
-            ):
-                change[:, [number for layer, number in own if layer == read.layer]] = 0
-        return changes
+    @cached_property
+    def stem(self) -> Stem:
+        return Stem(self.row, self.uses[0].prompt.positions, self.uses[0].prompt.read_positions, len(self.changes))
 
 
-def _drops(
-    runner: Runner,
-    design: EdgeDesign,
-    prompts: Sequence[EdgePrompt],
-    states_of: Callable[[_Trial], Tensor],
-    progress: Progress,
-) -> tuple[Array, Array]:
-    """For each prompt, the downstream unit in the first state, and its drop in each of the others."""
-    rows = [prompt.tokens[: prompt.read_positions[-1] + 1] for prompt in prompts]
-    sae, totals = runner.saes[design.down.sae], []
-    for prompt, start in zip(prompts, runner.starts(rows, design.up.site), strict=True):
-        parts = states_of(_Trial(runner, design, prompt, start)).split(ENCODED_TOGETHER)
-        totals.append(torch.cat([sae.unit_activation(part, design.down.indices).sum(-1) for part in parts]))
-        progress(len(totals) / len(prompts))
-    values = torch.stack(totals).cpu().numpy().astype(np.float64)
-    return values[:, 0], values[:, :1] - values[:, 1:]
+def suppress(runner: Runner, uses: Sequence[Use]) -> Iterator[dict[Use, Array]]:
+    """For some texts at a time: the downstream unit, summed over the tokens read, under each of the order's changes.
+    With the first nulls, the drop through the skip connection alone stands in front."""
+    by_text: dict[tuple[int, ...], list[Use]] = defaultdict(list)
+    for use in uses:
+        by_text[tuple(use.prompt.tokens)].append(use)
+    groups = list(by_text.values())
+    texts = Prompts([text[: 1 + max(use.prompt.read_positions[-1] for use in own)] for text, own in by_text.items()], 0)
+    shares_rows = bool(uses) and can_share_rows(runner, max(texts.lengths))
+    changes_of = lru_cache(4096)(lambda order: order.changes(DITHERS * runner.model.is_half_precision))
+
+    @torch.no_grad()
+    def run(numbers: list[int]) -> dict[Use, Array]:
+        trials = _trials([groups[number] for number in numbers], changes_of)
+        tokens = texts.batch(numbers, runner.model.device).tokens
+        designs = (use.order.design for number in numbers for use in groups[number])
+        held = {_holding(layer, d.down.site) for d in designs for layer, _ in d.mediating_heads or []}
+        trunk = Trunk(runner, tokens, [(up.site, down.site) for up, down in trials], list(held), shares_rows)
+        found = (_Suppression(runner, trunk, *ends, own).readings(changes_of) for ends, own in trials.items())
+        return dict(chain.from_iterable(found))
+
+    return runner.in_batches(texts.lengths, run)
+
+
+def _trials(
+    by_row: Sequence[Sequence[Use]], changes_of: Callable[[Order], list[Change]]
+) -> dict[tuple[Dictionary, Dictionary], list[_Trial]]:
+    found: dict[tuple[Dictionary, Dictionary], dict[Hashable, _Trial]] = defaultdict(dict)
+    for row, uses in enumerate(by_row):
+        for use in uses:
+            design, prompt = use.order.design, use.prompt
+            key = (
+                row,
+                *map(tuple, (design.up.indices, design.kept_activations, prompt.positions, prompt.read_positions)),
+            )
+            found[design.up.sae, design.down.sae].setdefault(key, _Trial(row)).add(use, changes_of(use.order))
+    return {ends: list(own.values()) for ends, own in found.items()}
+
+
+def _holding(layer: int, read: Site) -> Site:
+    """Heads are held as they reach the stream, unless they are read before the norm that lies between."""
+    return read if read == Site(layer, "raw_z") else Site(layer, "z")
+
+
+class _Suppression:
+    """The trials between two dictionaries on one trunk."""
+
+    def __init__(self, runner: Runner, trunk: Trunk, up: Dictionary, down: Dictionary, trials: list[_Trial]) -> None:
+        self._model, self._trunk, self._trials = runner.model, trunk, trials
+        self._route, self._reader, source = (up.site, down.site), runner.saes[down], runner.saes[up]
+        self._features = self._table([list(trial.features) for trial in trials])
+        cells = [(number, trial.row, at) for number, trial in enumerate(trials) for at in trial.stem.edited]
+        self._trial_of_cell, *self._cells = self._table(cells).T
+        self._fired = trunk.values[up.site][*self._cells].float()
+
+        sources, kept = zip(*((t.design.up.indices, t.design.kept_activations) for t in trials), strict=True)
+        units = (self._table(own)[self._trial_of_cell] for own in (sources, kept, [[1] * len(own) for own in kept]))
+        self._contribution = source.contribution_of(self._fired, *units)
+        noise = dithers(self._fired, self._model.dtype)
+        self._own = torch.stack([torch.zeros_like(self._fired), self._contribution, *noise])
+
+        own, nulls, held = zip(*(change for trial in trials for change in trial.changes), strict=True)
+        (distinct_nulls, null_numbers), (held_sets, held_numbers) = _numbered(nulls), _numbered(held)
+        self._own_of, self._null_of, self._held_of = self._table([own, null_numbers, held_numbers])
+        self._directions = null_directions(source, distinct_nulls)
+        self._held = {layer: self._columns(layer, held_sets) for layer in {n for own in held_sets for n, _ in own}}
+
+    def _table(self, rows: Sequence[Sequence[float]]) -> Tensor:
+        return padded_table(rows, self._model.device)
+
+    def _columns(self, layer: int, held_sets: Sequence[Sequence[Head]]) -> Tensor:
+        """[sets, width]: those of a block's `z` that are held."""
+        n_heads = self._model.anatomy[layer].n_heads
+        is_held = self._table([[(layer, head) in own for head in range(n_heads)] for own in held_sets])
+        return is_held.repeat_interleave(self._model.width_at(Site(layer, "z")) // n_heads, 1).float()
+
+    def _edits(self, batch: Layout) -> list[Edit]:
+        norms = self._contribution.norm(dim=-1, keepdim=True)[batch.edited_cell]
+        own = self._own[self._own_of[batch.branch], batch.edited_cell]
+        change = own.addcmul_(norms, self._directions[self._null_of[batch.branch]])
+        edits, everywhere = [Edit(self._route[0], -batch.is_edited.float(), "add", change)], torch.ones_like(batch.row)
+        for layer, columns in self._held.items():
+            site, is_held = _holding(layer, self._route[1]), columns[self._held_of[batch.branch]]
+            clean = self._trunk.values[site][batch.row, batch.position]
+            edits += [Edit(site, everywhere, "scale", 1 - is_held), Edit(site, everywhere, "add", is_held * clean)]
+        return edits
+
+    def _read(self, trials: Tensor, activations: Tensor) -> Tensor:
+        return self._reader.activations_of(activations, self._features[trials])
+
+    def _by_skip(self) -> Array:
+        """[2, edited cells, features]: clean, and with the change carried by the skip connection alone."""
+        clean = self._trunk.values[self._route[1]][*self._cells].float()
+        states = clean, clean + self._model.in_stream(self._route[0], -self._contribution, self._fired)
+        return torch.stack([self._read(self._trial_of_cell, state) for state in states]).cpu().numpy()
+
+    def readings(self, changes_of: Callable[[Order], list[Change]]) -> Iterator[tuple[Use, Array]]:
+        stems, orders = [trial.stem for trial in self._trials], (use.order for t in self._trials for use in t.uses)
+        readings = self._trunk.branch(self._route, stems, self._edits, self._read).cpu().numpy()
+        by_trial = np.split(readings, np.cumsum([stem.n_branches * len(stem.read) for stem in stems]))
+        is_carried = any(order.design.edge.can_be_carried and not order.nulls.start for order in orders)
+        skipped = self._by_skip() if is_carried else np.zeros((2, len(self._fired), readings.shape[1]))
+        skipped_by_trial = np.split(skipped, np.cumsum([len(stem.edited) for stem in stems]), axis=1)
+        for trial, own, by_skip in zip(self._trials, by_trial, skipped_by_trial, strict=False):
+            by_change = own.reshape(len(trial.changes), -1, own.shape[1])
+            for use in trial.uses:
+                unit = [trial.features[feature] for feature in use.order.design.down.indices]
+                totals, direct = (part[..., unit].max(-1).sum(-1, dtype=np.float64) for part in (by_change, by_skip))
+                totals = totals[[trial.changes[change] for change in changes_of(use.order)]]
+                yield use, totals if use.order.nulls.start else np.append(direct[0] - direct[1], totals)
+
+
+def _numbered(items: Sequence[T]) -> tuple[list[T], list[int]]:
+    """The distinct ones, and each item's place among those."""
+    numbers: dict[T, int] = {}
+    places = [numbers.setdefault(item, len(numbers)) for item in items]
+    return list(numbers), places
+
+
+def padded_table(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    return torch.tensor(list(zip_longest(*rows, fillvalue=0)), device=device).T
+
+
+def null_directions(sae: SaeAdapter, nulls: Sequence[int | Blend | None]) -> Tensor:
+    """Of unit norm, and zero for None."""
+    blends = [
+        null if isinstance(null, Blend) else Blend(0, 0, (null or 0,), (float(null is not None),)) for null in nulls
+    ]
+    features, weights = (
+        padded_table(own, sae.decoder.device)
+        for own in zip(*((blend.features or (0,), blend.weights or (0.0,)) for blend in blends), strict=True)
+    )
+    directions = (normalize(sae.decoder[features], dim=-1) * weights[..., None]).sum(1)
+    if random := [number for number, blend in enumerate(blends) if not blend.features]:
+        drawn = [np.random.default_rng(blends[number][:2]).normal(size=directions.shape[1]) for number in random]
+        directions[random] = directions.new_tensor(np.array(drawn))
+    return sae.as_change(normalize(directions, dim=-1))

@@ -37,7 +37,7 @@ def simulated(seed, n_real, n_shams):
     rng = np.random.default_rng(seed)
     effects = [*rng.normal(4, 1, n_real), *rng.normal(size=n_shams)]
     family = [Simulated(effect, rng.normal(size=MOST_NULLS)) for effect in effects]
-    draw_until_decided(family, 0.05, lambda number, n_nulls: setattr(family[number], "n_nulls", n_nulls))
+    draw_until_decided(family, 0.05, lambda numbers, n_nulls: [setattr(family[n], "n_nulls", n_nulls) for n in numbers])
     return family, q_values([test.p_value for test in family]) <= 0.05
 
 
