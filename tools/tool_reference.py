@@ -1,4 +1,4 @@
-"""Writes docs/tools.md from what the server lists. A test fails when the two differ.
+"""Writes the list that the server gives, and docs/tools.md, from the tools. A test fails when they are out of date.
 
 python -m tools.tool_reference
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mcp import types
 
+from mistudio_mcp.server import listing
 from mistudio_mcp.server.prompts import WORKFLOWS
 from mistudio_mcp.server.tools import TOOLS
 
@@ -93,5 +94,16 @@ def reference() -> str:
     )
 
 
+def listed() -> str:
+    rows = (
+        tool.listing().model_dump(mode="json", exclude_none=True) | {"categories": sorted(tool.categories)}
+        for tool in TOOLS
+    )
+    return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+
+
+WRITERS = {PATH: reference, listing.PATH: listed}
+
 if __name__ == "__main__":
-    PATH.write_text(reference(), encoding="utf-8")
+    for path, write in WRITERS.items():
+        path.write_text(write(), encoding="utf-8")

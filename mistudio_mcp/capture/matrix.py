@@ -12,9 +12,10 @@ class Firings:
     def __init__(self, by_token: sparse.csr_array) -> None:
         self.by_token = by_token
         by_unit = by_token.T.tocsr()
-        self._starts, self._tokens = by_unit.indptr, by_unit.indices
-        self.counts: Array = np.diff(self._starts).astype(np.int64)
+        self.by_unit: tuple[Array, Array] = by_unit.indptr, by_unit.indices
+        """Where each unit's tokens start, and all of them."""
+        self.counts: Array = np.diff(by_unit.indptr).astype(np.int64)
 
     def tokens(self, unit: int) -> Array:
-        tokens: Array = self._tokens[self._starts[unit] : self._starts[unit + 1]]
-        return tokens
+        starts, tokens = self.by_unit
+        return tokens[starts[unit] : starts[unit + 1]]

@@ -21,14 +21,14 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mistudio_mcp.engine.edits import Editor, Variant
-from mistudio_mcp.engine.model import agree
+from mistudio_mcp.engine.model import Hooks, agree
 from mistudio_mcp.engine.runner import Runner
-from mistudio_mcp.engine.splicing import in_cells, replace_forward, rows_of_cache
+from mistudio_mcp.engine.splicing import Cells, in_cells, replace_forward, rows_of_cache
 from mistudio_mcp.errors import is_out_of_memory
 from mistudio_mcp.graph.sites import EMBEDDINGS, Site
 from mistudio_mcp.schema import Array
 
-ROW_TOKENS = 32
+ROW_TOKENS = 48
 """A fuller row shares more keys and values, and wastes more attention between its branches."""
 
 Route = tuple[Site, Site]
@@ -105,7 +105,7 @@ class Trunk:
         with ExitStack() as undo:
             for module in {module for route in routes for module in self._before_attention(route)}:
                 undo.enter_context(module.register_forward_hook(self._keep_projection))
-            hooks = {site: partial(self.values.__setitem__, site) for site in sites}
+            hooks: Hooks = {site: partial(self.values.__setitem__, site) for site in sites}
             self._model.run(tokens, max(sites, key=lambda site: site.turn), hooks, cache=self._cache)
 
     def _keep_projection(self, module: object, _inputs: object, output: Tensor) -> None:
@@ -158,10 +158,17 @@ class Trunk:
             np.where(is_real, own[stem, column], -1) for own in (stems.edited_cell, stems.read_slot)
         )
         number = stems.first_reading[stem] + branch * stems.n_read[stem] + read_slot
-        columns = stems.row[stem], stems.position[stem, column], stems.first_branch[stem] + branch, edited_cell
-        row, position, branch, cell, place, stem_of, number = self._on_device(*columns, place, stem, number)
-        layout = Layout(row, position, branch, cell.clamp(min=0), cell >= 0)
-        edited, read = (tuple(self._on_device(*np.nonzero(own >= 0))) for own in (edited_cell, read_slot))
+        row, position, of_all, cell, in_row, stem_of, reading = self._on_device(
+            stems.row[stem],
+            stems.position[stem, column],
+            stems.first_branch[stem] + branch,
+            edited_cell,
+            place,
+            stem,
+            number,
+        )
+        layout = Layout(row, position, of_all, cell.clamp(min=0), cell >= 0)
+        edited, read = self._cells(edited_cell >= 0), self._cells(read_slot >= 0)
 
         start, end = route[0].last_whole_block, route[1]
         resume = (start, self.values[Site(start)][row, position]) if start >= 0 else None
@@ -170,17 +177,21 @@ class Trunk:
         if self._cache is not None:
             (from_trunk,) = self._on_device(stems.from_trunk[stem[:, 0], : stems.reach[stem].max()])
             cache = rows_of_cache(self._cache, row[:, 0], range(start + 1, end.layer + 1), from_trunk.shape[1])
-            placement = self._placement(position, place, from_trunk)
+            placement = self._placement(position, in_row, from_trunk)
         with ExitStack() as undo:
             for module in self._before_attention(route):
                 clean = self._projected[module]
                 elsewhere = clean[row.to(clean.device), position.to(clean.device)]
                 replace_forward(module, partial(in_cells, module.forward, edited, elsewhere=elsewhere), undo)
             output = self._model.run(self._tokens[row, position], end, hooks, resume, read, cache, **placement)
-        return number[read], reduce(stem_of[read], output[read].float())
+        return reading[read], reduce(stem_of[read], output[read].float())
 
     def _on_device(self, *arrays: Array) -> Sequence[Tensor]:
         return torch.from_numpy(np.stack(np.broadcast_arrays(*arrays))).to(self._model.device).unbind()
+
+    def _cells(self, is_chosen: Array) -> Cells:
+        rows, columns = self._on_device(*np.nonzero(is_chosen))
+        return rows, columns
 
     def _placement(self, position: Tensor, place: Tensor, from_trunk: Tensor) -> dict[str, Any]:
         """The keys are the trunk's, and then the row's own."""

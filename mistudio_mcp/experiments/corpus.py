@@ -71,7 +71,8 @@ class Sampler:
 
     def tokens(self, unit: Node) -> Array:
         """Where a unit fires, as ascending indices among the usable tokens."""
-        return np.unique(np.concatenate([self._firings(unit.sae).tokens(f) for f in unit.indices]))
+        first, *others = map(self._firings(unit.sae).tokens, unit.indices)
+        return np.unique(np.concatenate([first, *others])) if others else first
 
     def strong_tokens(self, units: Sequence[Node]) -> list[Array]:
         """For each unit, those of its tokens on which it reaches its root mean square."""

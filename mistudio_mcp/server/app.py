@@ -3,7 +3,6 @@
 import base64
 import logging
 from collections.abc import Set
-from functools import cache
 from typing import Any
 
 from mcp import MCPError, types
@@ -11,12 +10,11 @@ from mcp.server import Server, ServerRequestContext
 
 from mistudio_mcp import __version__
 from mistudio_mcp.errors import Refusal
-from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.jobs.failures import explain_failure
+from mistudio_mcp.server.backend import Backend
 from mistudio_mcp.server.howto import pages
+from mistudio_mcp.server.listing import listed_tools
 from mistudio_mcp.server.prompts import WORKFLOWS
-from mistudio_mcp.server.tool import Call
-from mistudio_mcp.server.tools import TOOLS
 from mistudio_mcp.settings import Category
 
 INSTRUCTIONS = (
@@ -31,24 +29,21 @@ Context = ServerRequestContext[Any]
 logger = logging.getLogger(__name__)
 
 
-def create_server(executor: Executor, categories: Set[Category]) -> Server[Any]:
-    tools = {tool.name: tool for tool in TOOLS if tool.categories & {"core", *categories}}
-
-    @cache
-    def listing() -> list[types.Tool]:
-        return [tool.listing() for tool in tools.values()]
+def create_server(backend: Backend, categories: Set[Category]) -> Server[Any]:
+    tools = listed_tools(categories)
 
     async def list_tools(_context: Context, _params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=listing())
+        backend.load_soon()
+        return types.ListToolsResult(tools=list(tools.values()))
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
         async def report_progress(progress: float, message: str) -> None:
             await context.session.report_progress(progress, 1.0, message)
 
         try:
-            if (tool := tools.get(params.name)) is None:
+            if params.name not in tools:
                 raise Refusal(f"There is no tool {params.name[:100]!r}. The tools are: {', '.join(tools)}.")
-            result = await tool.handler(Call(executor, report_progress), tool.parse(params.arguments or {}))
+            result = await backend.call(params.name, params.arguments or {}, report_progress)
         except Refusal as refusal:
             return _error(str(refusal))
         except Exception as error:

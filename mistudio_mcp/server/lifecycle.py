@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from mcp.server import Server
 
-from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.server.app import create_server
+from mistudio_mcp.server.backend import Backend
 from mistudio_mcp.settings import Settings
-from mistudio_mcp.store.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mistudio_mcp.jobs.executor import Executor
 
 SHUTDOWN_SECONDS = 1.0
 
@@ -22,11 +24,22 @@ def running_server(settings: Settings, transport: Literal["stdio", "http"]) -> I
         # torch's threads spin while they wait for each other, which on shared cores doubles their CPU time.
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    workspace = Workspace(settings.home, settings.readable_folders(transport), settings, settings.cluster)
-    executor = Executor(workspace, settings.device, settings.cache_gb)
+    readable = settings.readable_folders(transport)
+
+    def open_executor() -> "Executor":
+        from mistudio_mcp.jobs.executor import Executor
+        from mistudio_mcp.store.workspace import Workspace
+
+        return Executor(
+            Workspace(settings.home, readable, settings, settings.cluster), settings.device, settings.cache_gb
+        )
+
+    backend = Backend(open_executor)
+    if transport == "http":  # No client waits for its start, and its token lies in the home.
+        backend.load()
     try:
-        yield create_server(executor, settings.categories)
+        yield create_server(backend, settings.categories)
     finally:
-        if not executor.close(SHUTDOWN_SECONDS):
+        if not backend.close(SHUTDOWN_SECONDS):
             # Finalising the interpreter under a thread that is inside torch can abort or hang.
             os._exit(0)

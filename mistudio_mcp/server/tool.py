@@ -49,11 +49,19 @@ class Tool:
     name: str
     title: str
     description: str
-    arguments: type[BaseModel]
-    result: type[BaseModel]
+    own_arguments: type[BaseModel]
+    own_result: type[BaseModel]
     handler: Handler
     hints: types.ToolAnnotations
     categories: frozenset[Category]
+
+    @cached_property
+    def arguments(self) -> type[BaseModel]:
+        return self.own_arguments
+
+    @cached_property
+    def result(self) -> type[BaseModel]:
+        return self.own_result
 
     def listing(self) -> types.Tool:
         return types.Tool(

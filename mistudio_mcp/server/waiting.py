@@ -1,8 +1,9 @@
 """Jobs as a client sees them: start one, wait a while with progress, and return its state."""
 
 import time
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import anyio
 from anyio.to_thread import run_sync
@@ -100,6 +101,19 @@ def without_waiting(given: BaseModel) -> BaseModel:
     return own.model_construct(**{field: getattr(given, field) for field in own.model_fields})
 
 
+class JobTool(Tool):
+    """Its models are made when they are first needed, since that takes a while."""
+
+    @cached_property
+    def arguments(self) -> type[BaseModel]:
+        return create_model(self.own_arguments.__name__, __base__=(Waiting, self.own_arguments))
+
+    @cached_property
+    def result(self) -> type[BaseModel]:
+        generic: Any = TaskView
+        return cast(type[BaseModel], generic[self.own_result])
+
+
 def job_tool(
     name: str,
     title: str,
@@ -114,6 +128,4 @@ def job_tool(
         task = await run_sync(registry.submit, context.executor, name, without_waiting(given))
         return view(await wait_for(context, task, deadline - time.monotonic()))
 
-    with_wait = create_model(arguments.__name__, __base__=(Waiting, arguments))
-    generic: Any = TaskView
-    return Tool(name, title, description, with_wait, generic[result], handler, hints, categories)
+    return JobTool(name, title, description, arguments, result, handler, hints, categories)

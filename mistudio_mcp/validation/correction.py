@@ -19,6 +19,8 @@ from mistudio_mcp.schema import Array
 
 GROWTH = 3
 """A round at most triples an edge's nulls, so that little is measured past the one that closes it."""
+SPARE = 20
+"""A round draws as if one open edge in so many will close. Else each few that do would cost another round."""
 
 
 class Hypothesis(Protocol):
@@ -44,7 +46,8 @@ def draw_until_decided(family: Sequence[Hypothesis], fdr_q: float, extend: Calla
             return
         cut = fdr_q * possible / len(family)
         needed = controls_to_reach(cut)
+        ample = controls_to_reach(fdr_q * (possible - possible // SPARE) / len(family))
         wanting = (number for number, test in enumerate(family) if test.is_open and test.p_value > cut)
         if not (short := [number for number in wanting if family[number].n_nulls < needed]):
             return
-        extend(short, min(needed, GROWTH * max(family[number].n_nulls for number in short)))
+        extend(short, min(ample, GROWTH * max(family[number].n_nulls for number in short)))

@@ -45,9 +45,10 @@ class _Trial:
 
     def add(self, use: Use, changes: Sequence[Change]) -> None:
         self.uses.append(use)
-        for numbers, items in ((self.changes, changes), (self.features, use.order.design.down.indices)):
-            for item in items:
-                numbers.setdefault(item, len(numbers))
+        for change in changes:
+            self.changes.setdefault(change, len(self.changes))
+        for feature in use.order.design.down.indices:
+            self.features.setdefault(feature, len(self.features))
 
     @property
     def design(self) -> EdgeDesign:

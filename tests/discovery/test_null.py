@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from mistudio_mcp.capture.matrix import Firings
-from mistudio_mcp.discovery.mining import null
+from mistudio_mcp.discovery.mining import moments, null
 from mistudio_mcp.discovery.mining.counting import Pairs, Text, count_pairs, supported_pairs
 from mistudio_mcp.discovery.mining.significance import MiningOptions, Partition, benjamini_hochberg, mine, replicate
 from mistudio_mcp.experiments.controls import draw_matched, non_partners, rank_test
@@ -36,8 +36,8 @@ def test_counts_moments_and_exact_p_equal_those_of_all_shifts(lengths, seed, chu
     sides, pairs = (firings(up), firings(down)), Pairs(*np.divmod(np.arange(12, dtype=np.int32), 4))
     counts, documents = count_pairs(text, *sides, pairs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(null, "CHUNK_TOKENS", chunk)
-        mean, variance = null.shift_moments(text, *sides, pairs)
+        patch.setattr(moments, "CHUNK_TOKENS", chunk)
+        mean, variance = moments.shift_moments(text, *sides, pairs)
     exact = null.exact_p(text, *sides, pairs, counts)
     for n, (u, d) in enumerate(zip(pairs.up, pairs.down, strict=True)):
         together = up[:, u] & down[:, d]

@@ -64,10 +64,10 @@ def test_the_registry_entry_describes_this_package():
     assert all(f"`{name}`" in (ROOT / "docs/configuration.md").read_text() for name in settings)
 
 
-def test_the_tool_reference_is_current():
-    assert tool_reference.PATH.read_text(encoding="utf-8") == tool_reference.reference(), (
-        "python -m tools.tool_reference"
-    )
+def test_the_listing_and_the_tool_reference_are_current():
+    for path, write in tool_reference.WRITERS.items():
+        is_current = path.read_text(encoding="utf-8") == write()
+        assert is_current, "python -m tools.tool_reference"
 
 
 def test_three_servers_and_twenty_clients_lose_no_update_during_a_capture(mined, files):

@@ -59,6 +59,21 @@ def test_listing_checks_and_reads_need_neither_torch_nor_the_network(mined, file
         )
 
 
+def test_tools_are_listed_before_any_stage_is_loaded(tmp_path):
+    with over_stdio(
+        tmp_path, program=program("import sys; sys.modules.update(numpy=None, sqlite_utils=None)")
+    ) as agent:
+        assert len(agent.tools()) > 40
+
+
+def test_a_home_that_cannot_be_opened_is_named_by_each_call_until_it_is_mended(tmp_path):
+    (tmp_path / "home").write_text("A file.")
+    with over_stdio(tmp_path / "home") as agent:
+        assert str(tmp_path / "home") in agent.refusal("list_assets")
+        (tmp_path / "home").unlink()
+        assert agent.call("list_assets")["total"] == 0
+
+
 NOISY = """
 import atexit, os
 from mistudio_mcp.assets.corpora import datasets

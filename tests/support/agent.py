@@ -12,6 +12,7 @@ from mcp import Client, StdioServerParameters
 
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.server.app import create_server
+from mistudio_mcp.server.backend import Backend
 from mistudio_mcp.store.workspace import Workspace
 
 CAUSAL_WORDS = re.compile(r"(?<![a-z])(caus(al|ally|ality|e|es|ed|ing|ation)|drives)(?![a-z])", re.IGNORECASE)
@@ -156,7 +157,7 @@ def in_process(home, *readable, categories=("circuits", "genetics"), device="cpu
     executor = Executor(Workspace(home, readable, cluster=cluster), device)
     try:
         with connected(
-            create_server(executor, set(categories)), executor, validate_tool_results=check_schemas
+            create_server(Backend(lambda: executor), set(categories)), executor, validate_tool_results=check_schemas
         ) as agent:
             yield agent
     finally:

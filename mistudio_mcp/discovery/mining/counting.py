@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -28,7 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    return cast(F, numba.njit(nogil=True, cache=True)(function))
+    """Sums may be taken in any order, so that they are vectorised."""
+    return cast(F, numba.njit(nogil=True, cache=True, fastmath={"reassoc"})(function))
 
 
 def on_all_cores(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
@@ -93,10 +94,10 @@ def _count_row(
     for token in tokens:
         document = document_of[token]
         for unit in units[pointers[token] : pointers[token + 1]]:
-            count[unit] += 1
-            if document >= 0:
-                documents[unit] += last[unit] != document
-                last[unit] = document
+            count[np.uint32(unit)] += 1
+        for unit in units[pointers[token] : pointers[token + 1] if document >= 0 else 0]:
+            documents[np.uint32(unit)] += last[np.uint32(unit)] != document
+            last[np.uint32(unit)] = document
 
 
 def _count_rows(
@@ -148,12 +149,13 @@ def count_pairs(text: Text, up: Firings, down: Firings, pairs: Pairs) -> tuple[A
 def _add_products(
     left: tuple[Array, Array, Array],
     right: tuple[Array, Array, Array],
+    weights: Array,
     pointers: Array,
     columns: Array,
     n_columns: int,
+    totals: Array,
     start: int,
     stop: int,
-    totals: Array,
 ) -> None:
     left_pointers, left_indices, left_values = left
     right_pointers, right_indices, right_values = right
@@ -164,7 +166,8 @@ def _add_products(
         for pair in range(pointers[row], pointers[row + 1]):
             row_totals[columns[pair]] = 0.0
         for entry in range(left_pointers[row], left_pointers[row + 1]):
-            inner, weight = left_indices[entry], left_values[entry]
+            inner = left_indices[entry]
+            weight = left_values[entry] * weights[inner]
             indices = right_indices[right_pointers[inner] : right_pointers[inner + 1]]
             values = right_values[right_pointers[inner] : right_pointers[inner + 1]]
             for other in range(len(indices)):
@@ -173,20 +176,13 @@ def _add_products(
             totals[pair] += row_totals[columns[pair]]
 
 
-def weighted_products(up: sparse.csr_array, down: sparse.csr_array, weights: Array, pairs: Pairs) -> Array:
-    """For each pair (u, d), the sum over groups g of weights[g] * up[g, u] * down[g, d]."""
-    left = up.T.tocsr()
-    operands = (
-        (left.indptr, left.indices, left.data * weights[left.indices]),
-        (down.indptr, down.indices, down.data.astype(np.float32, copy=False)),
-    )
-    pointers, totals = pairs.pointers(left.shape[0]), np.zeros(len(pairs))
-    in_blocks(
-        left.shape[0],
-        BLOCK_UNITS,
-        lambda start, stop: _add_products(*operands, pointers, pairs.down, down.shape[1], start, stop, totals),
-    )
-    return totals
+def weighted_products(
+    up: sparse.csr_array, down: sparse.csr_array, weights: Array, pairs: Pairs, totals: Array
+) -> None:
+    """For each pair (u, d), adds the sum over groups g of weights[g] * up[u, g] * down[g, d] to its total."""
+    left, right = ((side.indptr, side.indices, side.data.astype(np.float32, copy=False)) for side in (up, down))
+    add = partial(_add_products, left, right, weights, pairs.pointers(up.shape[0]), pairs.down, down.shape[1], totals)
+    in_blocks(up.shape[0], BLOCK_UNITS, add)
 
 
 def counts_by_group(firings: sparse.csr_array, group_of: Array, n_groups: int) -> sparse.csr_array:
@@ -200,7 +196,8 @@ def expected_from_token_identity(text: Text, up: Firings, down: Firings, pairs: 
     """The co-firings expected if the two units were independent given the token."""
     _, kind_of, occurrences = np.unique(text.token_ids, return_inverse=True, return_counts=True)
     by_kind = on_all_cores(lambda side: counts_by_group(side.by_token, kind_of, len(occurrences)), (up, down))
-    return weighted_products(by_kind[0], by_kind[1], 1 / occurrences, pairs)
+    weighted_products(by_kind[0].T.tocsr(), by_kind[1], 1 / occurrences, pairs, expected := np.zeros(len(pairs)))
+    return expected
 
 
 @kernel
@@ -209,3 +206,12 @@ def row_dot_products(left: Array, right: Array, left_rows: Array, right_rows: Ar
     for pair in range(len(left_rows)):
         products[pair] = np.dot(left[left_rows[pair]], right[right_rows[pair]])
     return products
+
+
+@kernel
+def run_end(tokens: Array, start: int, window_of: Array) -> int:
+    """Where the run of tokens that share the window of tokens[start] ends."""
+    end = start + 1
+    while end < len(tokens) and window_of[tokens[end]] == window_of[tokens[start]]:
+        end += 1
+    return end

@@ -4,119 +4,20 @@ That keeps each unit's rate and burstiness, and destroys the alignment. In a win
 where the units fire n_u and n_d times, the shifted count has mean n_u n_d / L and second moment
 sum_t R_u(t) R_d(t) / L, with R the circular autocorrelation. Both add over windows, so:
 
-1. `shift_moments` gets them for all pairs as sparse products.
+1. `shift_moments`, in moments.py, gets them for all pairs.
 2. `approximate_p` takes a negative binomial tail with those moments.
 3. `exact_p` convolves the windows' own distributions, for the pairs that matter most.
 4. `shifted_counts` really shifts, to audit the other three.
 """
 
-from itertools import pairwise
-
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from mistudio_mcp.capture.matrix import Firings
-from mistudio_mcp.discovery.mining.counting import (
-    Pairs,
-    Text,
-    counts_by_group,
-    in_blocks,
-    kernel,
-    on_all_cores,
-    weighted_products,
-)
-from mistudio_mcp.schema import Array, Progress
+from mistudio_mcp.discovery.mining.counting import Pairs, Text, in_blocks, kernel, run_end
+from mistudio_mcp.schema import Array
 
 SMALLEST_P = 1e-300
-CHUNK_TOKENS = 32_768
-
-
-def shift_moments(
-    text: Text, up: Firings, down: Firings, pairs: Pairs, progress: Progress = lambda _: None
-) -> tuple[Array, Array]:
-    """The mean and variance of each pair's co-firing count under the null."""
-    mean, variance = np.zeros((2, len(pairs)))
-    if not len(pairs):
-        return mean, variance
-    needed = [
-        np.bincount(units, minlength=len(side.counts)) > 0 for units, side in ((pairs.up, up), (pairs.down, down))
-    ]
-    cuts = np.flatnonzero(np.diff(text.starts[:-1] // CHUNK_TOKENS)) + 1
-    for first, end in pairwise([0, *cuts.tolist(), len(text.document)]):
-        starts = text.starts[first : end + 1]
-        lengths = np.diff(starts)
-        (up_counts, up_lags), (down_counts, down_lags) = on_all_cores(
-            _window_profiles, (up, down), needed, (starts, starts)
-        )
-        chunk_mean = weighted_products(up_counts, down_counts, 1 / lengths, pairs)
-        mean += chunk_mean
-        # Lag 0 adds n_u n_d / L, the mean again. Lags t and L - t are equal, and are kept once.
-        variance += chunk_mean + weighted_products(up_lags, down_lags, _lag_weights(lengths), pairs)
-        up_counts.data **= 2
-        down_counts.data **= 2
-        variance -= weighted_products(up_counts, down_counts, 1 / lengths**2, pairs)
-        progress(end / len(text.document))
-    return mean, np.maximum(variance, 0)
-
-
-def _window_profiles(firings: Firings, needed: Array, starts: Array) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """Each needed unit's count per window, and its autocorrelation per window and lag from 1 to L/2."""
-    lengths = np.diff(starts)
-    chunk = firings.by_token[starts[0] : starts[-1]].copy()
-    chunk.data = needed[chunk.indices]
-    chunk.eliminate_zeros()
-    window_of = np.repeat(np.arange(len(lengths)), lengths)
-    by_unit = chunk.T.tocsr()
-    lag_starts = np.concatenate([[0], np.cumsum(lengths // 2)])
-    lags = _autocorrelations(by_unit.indptr, by_unit.indices, window_of, lengths, lag_starts)
-    by_lag = sparse.csr_array(lags, shape=(chunk.shape[1], lag_starts[-1])).T.tocsr()
-    return counts_by_group(chunk, window_of, len(lengths)), by_lag
-
-
-def _lag_weights(lengths: Array) -> Array:
-    weights = np.repeat(2 / lengths, lengths // 2)
-    weights[np.cumsum(lengths // 2)[lengths % 2 == 0] - 1] /= 2  # Lag L/2 is its own mirror image.
-    return weights
-
-
-@kernel
-def _run_end(tokens: Array, start: int, window_of: Array) -> int:
-    """Where the run of tokens that share the window of tokens[start] ends."""
-    end = start + 1
-    while end < len(tokens) and window_of[tokens[end]] == window_of[tokens[start]]:
-        end += 1
-    return end
-
-
-@kernel
-def _autocorrelations(
-    pointers: Array, all_tokens: Array, window_of: Array, lengths: Array, lag_starts: Array
-) -> tuple[Array, Array, Array]:
-    values, columns = np.empty(1024, np.float32), np.empty(1024, np.int32)
-    row_pointers = np.zeros(len(pointers), np.int32)
-    at_lag = np.zeros(lengths.max() + 1, np.int32)
-    filled = 0
-    for unit in range(len(pointers) - 1):
-        tokens, start = all_tokens[pointers[unit] : pointers[unit + 1]], 0
-        while start < len(tokens):
-            end, window = _run_end(tokens, start, window_of), window_of[tokens[start]]
-            length = lengths[window]
-            if end - start > 1:
-                if filled + length > len(values):
-                    values = np.concatenate((values, np.empty(len(values) + length, np.float32)))
-                    columns = np.concatenate((columns, np.empty(len(columns) + length, np.int32)))
-                for first in range(start, end):
-                    for second in range(first + 1, end):
-                        at_lag[tokens[second] - tokens[first]] += 1
-                for lag in range(1, length // 2 + 1):
-                    total = at_lag[lag] + at_lag[length - lag]
-                    if total:
-                        values[filled], columns[filled] = total, lag_starts[window] + lag - 1
-                        filled += 1
-                at_lag[:length] = 0
-            start = end
-        row_pointers[unit + 1] = filled
-    return values[:filled], columns[:filled], row_pointers
 
 
 def approximate_p(count: Array, mean: Array, variance: Array) -> Array:
@@ -162,7 +63,7 @@ def _convolved_tail(ups: Array, downs: Array, window_of: Array, lengths: Array, 
         if window != window_of[downs[d]]:
             u, d = (u + 1, d) if window < window_of[downs[d]] else (u, d + 1)
             continue
-        u_end, d_end, length = _run_end(ups, u, window_of), _run_end(downs, d, window_of), lengths[window]
+        u_end, d_end, length = run_end(ups, u, window_of), run_end(downs, d, window_of), lengths[window]
         overlap = np.zeros(length, np.int64)
         for up in ups[u:u_end]:
             for down in downs[d:d_end]:

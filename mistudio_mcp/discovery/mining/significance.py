@@ -27,7 +27,8 @@ from mistudio_mcp.discovery.mining.counting import (
     expected_from_token_identity,
     supported_pairs,
 )
-from mistudio_mcp.discovery.mining.null import approximate_p, exact_p, shift_moments, shifted_counts
+from mistudio_mcp.discovery.mining.moments import shift_moments
+from mistudio_mcp.discovery.mining.null import approximate_p, exact_p, shifted_counts
 from mistudio_mcp.schema import Array, Progress
 
 MIN_DOCUMENTS = 5
@@ -49,15 +50,17 @@ class Partition:
     """For mining across positions: the keys and the queries that the heads between two SAEs link."""
     unconnected: Collection[tuple[int, int]] = ()
 
-    def view(self, up_sae: int, down_sae: int, at_keys: bool = False) -> tuple[Firings, Firings]:
+    def view(
+        self, up_sae: int, down_sae: int, at_keys: bool = False, pairs: Pairs | None = None
+    ) -> tuple[Firings, Firings]:
+        """With `pairs`, it is right for their units alone."""
         checkpoint()
         up, down = self.saes[up_sae], self.saes[down_sae]
         if self.links is None:
             return up, down
-        keys, queries = self.links(up_sae, down_sae)
-        return (
-            (up, mediation.at_keys(down, keys, queries)) if at_keys else (mediation.at_queries(up, keys, queries), down)
-        )
+        if at_keys:
+            return up, mediation.at_keys(down, *self.links(up_sae, down_sae), pairs.down if pairs else None)
+        return mediation.at_queries(up, *self.links(up_sae, down_sae), pairs.up if pairs else None), down
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ def mine(discovery: Partition, options: MiningOptions, progress: Progress = lamb
         _keep(part, np.flatnonzero(part["p_value"] <= options.fdr_q))  # No correction lowers a p-value.
         parts.append(part)
     audit, table = _audit(discovery, _joined(samples), options.null_shuffles), _joined(parts)
+    # A pair that misses the correction now has no bearing on those that survive it in the end.
+    _keep(table, np.flatnonzero(table["p_value"] <= largest_significant(table["p_value"], n_eligible, options.fdr_q)))
     if discovery.links:
         _take_larger_p(
             table["p_value"], np.arange(len(table["up"])), discovery, table, lambda: progress(0.87), exact=False
@@ -157,6 +162,11 @@ def benjamini_hochberg(p_values: Array, n_tests: int) -> Array:
     q_values = np.empty(len(order))
     q_values[order] = np.minimum(np.minimum.accumulate(scaled[::-1])[::-1], 1)
     return q_values
+
+
+def largest_significant(p_values: Array, n_tests: int, fdr_q: float) -> float:
+    ordered = np.sort(p_values)
+    return float(ordered[ordered * n_tests / np.arange(1, len(ordered) + 1) <= fdr_q].max(initial=0))
 
 
 def _within(progress: Progress, number: int, total: int) -> Progress:
@@ -221,7 +231,7 @@ def _by_saes(
     partition: Partition, table: Table, at_keys: bool = False
 ) -> Iterator[tuple[Array, Firings, Firings, Pairs]]:
     for rows, saes, pairs in pairs_by_saes(partition.saes, table):
-        yield rows, *partition.view(*saes, at_keys), pairs
+        yield rows, *partition.view(*saes, at_keys, pairs), pairs
 
 
 def _take_larger_p(

@@ -1,5 +1,6 @@
 """Every tool, in the order of the workflow."""
 
+from mistudio_mcp.server.tool import Tool
 from mistudio_mcp.server.tools import (
     assets,
     capture,
@@ -17,3 +18,4 @@ from mistudio_mcp.server.tools import (
 _TOPICS = (guide, assets, capture, features, discovery, validation, circuits, steering, sharing, genetics, tasks)
 
 TOOLS = [tool for topic in _TOPICS for tool in topic.TOOLS]
+BY_NAME: dict[str, Tool] = {tool.name: tool for tool in TOOLS}
