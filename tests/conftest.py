@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from types import SimpleNamespace
@@ -18,6 +19,13 @@ from tests.support.agent import in_process  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each server collects garbage as it stops, and would go through all that the libraries hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -44,4 +44,4 @@ for edge in manifest["edges"]:
         for name in ("orderings", "passed", "effect_size", "head_share", "mediating_heads", "example")
     }
     print(ends, *(round(value, 2) if isinstance(value, float) else repr(value) for value in figures.values()))
-bench.executor.close()
+bench.close()

@@ -53,4 +53,4 @@ for theme, share in (named.split(":") for named in sys.argv[2:] or CIRCUITS):
         lost = [output for expected, _, output in known if not stated(output, expected) or is_broken(output)]
         dials = {name: band[name] for name in ("onset", "sweet_spot", "cliff")}
         print(f"  {dials}: {len(known) - len(lost)} of {len(known)} other facts hold. Lost: {lost}", flush=True)
-bench.executor.close()
+bench.close()

@@ -70,7 +70,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         bench = Watched(Path(home), readable_folders([options.model, options.corpus, *options.sae]))
         every_job(bench, options)
-        bench.executor.close()
+        bench.close()
 
 
 main()

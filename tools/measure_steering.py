@@ -48,4 +48,4 @@ for transcript, tokens in zip(manifest["transcripts"], manifest["prompt_tokens"]
 alone, batched = time.perf_counter() - started, bench.costs["record_steering_samples"].seconds
 print(f"Recorded in {batched:.1f} s, and one at a time in {alone:.0f} s: {alone / batched:.1f} times faster.")
 print(f"{equal} of {len(prompts) * len(DIALS)} texts are equal.")
-bench.executor.close()
+bench.close()

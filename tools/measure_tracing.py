@@ -73,7 +73,7 @@ def main() -> None:
                 print(
                     f"{tested['n_passed']} of {tested['n_tested']} in {seconds:.0f} s:", tested["validated"], flush=True
                 )
-    bench.executor.close()
+    bench.close()
 
 
 if __name__ == "__main__":

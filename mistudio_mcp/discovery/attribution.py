@@ -13,19 +13,22 @@ upstream feature's contribution. So one backward pass per prompt gives the score
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import cycle, islice
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
+from torch.nn.utils.rnn import pad_sequence
 
 from mistudio_mcp.assets.provenance import load_runner
 from mistudio_mcp.discovery.guidance import validation_step
 from mistudio_mcp.discovery.pairs import RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
 from mistudio_mcp.discovery.schemas import AttributionResult, PairFilter, RunAttribution
+from mistudio_mcp.engine.indices import padded_table
 from mistudio_mcp.engine.prompts import Batch, Prompts, Start, known_from
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.controls import rank_test
@@ -52,7 +55,7 @@ class Scoring:
     prompts: list[Cofiring]
     controls: list[int]
     sums: dict[int, Array] = field(default_factory=dict)
-    """Per window, summed over its tokens: the upstream unit, each control, and the skip connection alone."""
+    """Per window, summed over its tokens: the upstream unit, the skip connection alone, and each control."""
 
 
 Use = tuple[Scoring, Cofiring]
@@ -124,25 +127,37 @@ def _differentiate(
     rows, starts = zip(*((windows.tokens(p.window), clean[p.window]) for _, p in uses), strict=True)
     prompts = Prompts(rows, target.site, [p.read_positions for _, p in uses], known_from(starts))
 
+    def table(batch: Batch, of_use: Callable[[Scoring], Sequence[int]]) -> Tensor:
+        return padded_table([of_use(uses[n][0]) for n in batch.indices], batch.tokens.device)
+
     def downstream(batch: Batch, read: Tensor) -> Tensor:
-        parts = runner.saes[target].activations(read).split([len(prompts.read[n]) for n in batch.indices])
-        units = (list(uses[n][0].edge.down.indices) for n in batch.indices)
-        return torch.cat([part[:, unit].amax(-1) for part, unit in zip(parts, units, strict=True)])
+        """Padding repeats a unit's first feature."""
+        width = max(len(uses[n][0].edge.down.indices) for n in batch.indices)
+        units = table(batch, lambda scoring: list(islice(cycle(scoring.edge.down.indices), width)))
+        return runner.saes[target].activations(read).gather(1, units[batch.cells[0]]).amax(-1)
 
     sae = runner.saes[source]
     for batch, gradients in runner.gradients(prompts, [source.site, target.site], downstream):
-        fired, sums = [starts[n].activation[uses[n][1].positions] for n in batch.indices], []
-        encodings = sae.activations(torch.cat(fired)).split(list(map(len, fired)))
-        for row, (scoring, prompt) in enumerate(uses[n] for n in batch.indices):
-            written = sae.contribution(fired[row], scoring.edge.up.indices, encoded=encodings[row])
-            at_source, at_target = (gradients[end.site][row, prompt.positions] for end in (source, target))
-            controls = sae.directions(scoring.controls) @ (written.norm(dim=-1) @ at_source)
-            skipped = written.new_zeros(())
-            if _has_direct_share(scoring.edge):
-                skipped = (runner.model.in_stream(source.site, written, fired[row]) * at_target).sum()
-            sums.append(torch.cat([(written * at_source).sum()[None], controls, skipped[None]]))
-        for n, values in zip(batch.indices, torch.cat(sums).cpu().split(list(map(len, sums))), strict=True):
-            uses[n][0].sums[uses[n][1].window] = values.numpy()
+        own = [uses[n] for n in batch.indices]
+        cells = [(row, at) for row, (_, prompt) in enumerate(own) for at in prompt.positions]
+        row, position = padded_table(cells, batch.tokens.device).T
+        fired = pad_sequence([starts[n].activation[: prompts.lengths[n]] for n in batch.indices], True)[row, position]
+        features, counts = (
+            table(batch, lambda s: s.edge.up.indices),
+            table(batch, lambda s: [1] * len(s.edge.up.indices)),
+        )
+        written = sae.contribution(fired, features[row], counts[row])
+        at_source, at_target = (gradients[end.site][row, position] for end in (source, target))
+        skipped = torch.zeros_like(written[:, 0])
+        if any(_has_direct_share(scoring.edge) for scoring, _ in own):
+            skipped = (runner.model.in_stream(source.site, written, fired) * at_target).sum(-1)
+        directions = sae.directions(table(batch, lambda scoring: scoring.controls or [0]))
+        of_row = one_hot(row, len(own)).T.float()
+        controls = (directions @ (of_row * written.norm(dim=-1) @ at_source)[..., None])[..., 0]
+        of_cells = torch.stack([(written * at_source).sum(-1), skipped], 1)
+        sums = torch.cat([of_row @ of_cells, controls], 1).cpu().numpy()
+        for (scoring, prompt), values in zip(own, sums, strict=True):
+            scoring.sums[prompt.window] = values[: 2 + len(scoring.controls)]
 
 
 def _has_direct_share(edge: Edge) -> bool:
@@ -154,7 +169,7 @@ def _judge(scoring: Scoring, sampler: Sampler, task_id: str) -> Attempt:
     n_tokens = sum(len(prompt.read_positions) for prompt in scoring.prompts)
     scores = sums.sum(axis=0) / (n_tokens * sampler.scale(scoring.edge.down))
     score, sign_consistency = float(scores[0]), float(np.mean(sums[:, 0] > 0))
-    p_value, threshold = rank_test(score, scores[1:-1])
+    p_value, threshold = rank_test(score, scores[2:])
     failures = {
         "the score is not positive": score <= ROUNDING_FLOOR,
         f"fewer than {MIN_PROMPTS} prompts": len(sums) < MIN_PROMPTS,
@@ -167,7 +182,7 @@ def _judge(scoring: Scoring, sampler: Sampler, task_id: str) -> Attempt:
     details = {
         "score": score,
         "sum": float(sums[:, 0].sum()),
-        "direct_share": float(scores[-1]) / score if reason is None and _has_direct_share(scoring.edge) else None,
+        "direct_share": float(scores[1]) / score if reason is None and _has_direct_share(scoring.edge) else None,
         "n_tokens": n_tokens,
         "sign_consistency": sign_consistency,
         "control_threshold": threshold,

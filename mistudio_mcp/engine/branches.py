@@ -46,7 +46,7 @@ class Stem:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BranchBatch:
     """What each token of a batch is, as [rows, tokens]. Branches and edited cells are numbered through all stems."""
 
     row: Tensor
@@ -131,7 +131,7 @@ class Trunk:
         self,
         route: Route,
         stems: Sequence[Stem],
-        edits_for: Callable[[Layout], Variant],
+        edits_for: Callable[[BranchBatch], Variant],
         reduce: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor:
         """One row for each reading: by stem, then by branch, then by position. `reduce` makes those rows from some
@@ -147,7 +147,7 @@ class Trunk:
         route: Route,
         stems: _Stems,
         rows: list[int],
-        edits_for: Callable[[Layout], Variant],
+        edits_for: Callable[[BranchBatch], Variant],
         reduce: Callable[[Tensor, Tensor], Tensor],
     ) -> tuple[Tensor, Tensor]:
         """A row is padded with further branches, which are neither edited nor read."""
@@ -167,7 +167,7 @@ class Trunk:
             stem,
             number,
         )
-        layout = Layout(row, position, of_all, cell.clamp(min=0), cell >= 0)
+        layout = BranchBatch(row, position, of_all, cell.clamp(min=0), cell >= 0)
         edited, read = self._cells(edited_cell >= 0), self._cells(read_slot >= 0)
 
         start, end = route[0].last_whole_block, route[1]

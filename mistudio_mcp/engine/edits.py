@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mistudio_mcp.engine.anatomy import Hook
+from mistudio_mcp.engine.indices import as_index
 from mistudio_mcp.engine.model import Inlet, LanguageModel, order_of, site_of
 from mistudio_mcp.engine.sae import SaeAdapter
 from mistudio_mcp.errors import Refusal
@@ -82,6 +83,9 @@ class Coordinates:
             raise Refusal(f"There is no {target.name}: that block has {target.kind}s 0 to {total // width - 1}.")
         return slice(target.index * width, (target.index + 1) * width)
 
+    def _index(self, columns: slice | list[int]) -> slice | Tensor:
+        return columns if isinstance(columns, slice) else as_index(columns, self.model.device)
+
     def _features(self, target: Target) -> SaeAdapter | None:
         return self.saes[sae] if (sae := dictionary_of(target)) and not _is_error(target) else None
 
@@ -106,13 +110,13 @@ class Coordinates:
                 encoded[sae] = sae.activations(activation)
             return encoded[sae] if sae else activation.float()
 
-        return {target: whole(target)[..., self._columns(target)] for target in targets}
+        return {target: whole(target)[..., self._index(self._columns(target))] for target in targets}
 
     def pull_back(self, target: Target, activation: Tensor, gradient: Tensor) -> Tensor:
         """From a gradient at the activation to one at the target's values."""
         if explaining := self._error_of(target):
             return explaining.written_part(gradient)
-        sae, columns = self._features(target), self._columns(target)
+        sae, columns = self._features(target), self._index(self._columns(target))
         return sae.pulled_back(activation, gradient, columns) if sae else gradient[..., columns]
 
     def at_site(self, node: Node, activation: Tensor, values: Tensor) -> Tensor:
@@ -120,9 +124,9 @@ class Coordinates:
         if explaining := self._error_of(node):
             return explaining.as_change(values)
         if sae := self._features(node):
-            return sae.decoded(activation, values, self._columns(node))
+            return sae.decoded(activation, values, self._index(self._columns(node)))
         whole = torch.zeros_like(activation)
-        whole[..., self._columns(node)] = values
+        whole[..., self._index(self._columns(node))] = values
         return whole
 
     def in_stream(self, node: Node, activation: Tensor, values: Tensor) -> Tensor:
@@ -153,19 +157,20 @@ class Coordinates:
         values = values.clone() if edits else values
         for edit in edits:
             columns = self._columns(edit.target)
-            columns = list(map(among.index, columns)) if among and isinstance(columns, list) else columns
-            values[..., columns] = edit.applied(values[..., columns])
+            index = self._index(list(map(among.index, columns)) if among and isinstance(columns, list) else columns)
+            values[..., index] = edit.applied(values[..., index])
         return values
 
     def _change_of_features(self, dictionary: Dictionary, activation: Tensor, edits: Variant) -> Tensor:
         """Only the difference is decoded, so the dictionary's error stays as it was."""
         sae, nodes = self.saes[dictionary], [edit.target for edit in edits if isinstance(edit.target, Node)]
         among = features_by_dictionary(nodes)[dictionary] if len(nodes) == len(edits) else None
+        index = self._index(among or slice(None))
         if among and all(edit.operation == "add" for edit in edits):
             before = activation.new_zeros((*activation.shape[:-1], len(among)))
         else:
-            before = sae.activations(activation)[..., among or slice(None)]
-        return sae.decoded(activation, self.applied(before, edits, among) - before, among or slice(None))
+            before = sae.activations(activation)[..., index]
+        return sae.decoded(activation, self.applied(before, edits, among) - before, index)
 
 
 @dataclass

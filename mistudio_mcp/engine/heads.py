@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
+from mistudio_mcp.engine.indices import as_index
 from mistudio_mcp.engine.splicing import StopPass, fork, replace_forward
 from mistudio_mcp.graph.sites import Point
 
@@ -34,7 +35,7 @@ def matrix_of(projection: Any) -> Tensor:
 
 def selected(parts: Tensor, numbers: Sequence[int]) -> Tensor:
     """Indexing would copy the weights."""
-    return parts if list(numbers) == list(range(len(parts))) else parts[list(numbers)]
+    return parts if list(numbers) == list(range(len(parts))) else parts[as_index(numbers, parts.device)]
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Heads:
             def splice(values: Tensor) -> Tensor:
                 head_of = torch.arange(values.shape[-1], device=values.device) // (values.shape[-1] // self.count)
                 for run, own in zip(earlier, found, strict=True):
-                    values = torch.where(torch.isin(head_of, head_of.new_tensor(run.heads)), own, values)
+                    values = torch.where(torch.isin(head_of, as_index(run.heads, head_of.device)), own, values)
                 return values
 
             for run in earlier:
@@ -136,4 +137,4 @@ def _projected_parts(port: Any, inputs: Tensor, count: int, parts: Sequence[int]
 
 def _among_zeros(values: Tensor, parts: list[int], count: int) -> Tensor:
     whole = values.new_zeros((values.shape[1], count, values.shape[2]))
-    return whole.index_copy(1, torch.tensor(parts, device=values.device), values.transpose(0, 1))
+    return whole.index_copy(1, as_index(parts, values.device), values.transpose(0, 1))

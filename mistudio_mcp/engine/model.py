@@ -198,7 +198,8 @@ class LanguageModel:
                 weight, bias = full.weight[chosen], None if full.bias is None else full.bias[chosen]
                 replace_forward(head, lambda hidden: linear(hidden.to(weight.device), weight, bias), undo)
             tokens = residuals.new_zeros((len(residuals), 1), dtype=torch.long)
-            logits: Tensor = self._forward(tokens, use_cache=False).logits
+            # Without a mask, transformers asks the device whether the rows are packed.
+            logits: Tensor = self._forward(tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
         return logits[:, 0].to(self.device).float()
 
     def unembedding(self, tokens: list[int] | None = None) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 import torch
@@ -72,6 +73,11 @@ class Prompts:
     @cached_property
     def lengths(self) -> list[int]:
         return [1 + max(positions) for positions in self.read] or list(map(len, self.rows))
+
+    @cached_property
+    def cells_of(self) -> list[range]:
+        """Each row's numbers among all the cells that are read."""
+        return list(starmap(range, pairwise(accumulate(map(len, self.read), initial=0))))
 
     @cached_property
     def sizes(self) -> list[int]:

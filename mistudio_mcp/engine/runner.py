@@ -15,6 +15,7 @@ from torch import Tensor
 from mistudio_mcp.cancellation import checkpoint
 from mistudio_mcp.engine.devices import release_cached_memory
 from mistudio_mcp.engine.edits import Coordinates, Editor, Target, Variant
+from mistudio_mcp.engine.indices import as_index
 from mistudio_mcp.engine.model import Hooks, LanguageModel, chained, site_of
 from mistudio_mcp.engine.prompts import Batch, Prompts, Start, Tokens
 from mistudio_mcp.engine.sae import SaeAdapter
@@ -131,11 +132,17 @@ class Runner:
 
         list(self._in_batches_of(prompts, run))
 
-    def read(self, prompt: Prompts, variants: Sequence[Variant]) -> Tensor:
-        """For one prompt, [1 + variants, cells, d_model], with the clean pass first."""
-        readings: dict[int, Tensor] = {}
-        self.sweep(prompt, [(), *variants], lambda _, number, read: readings.update({number: read}))
-        return torch.stack([readings[number] for number in range(len(readings))]).float()
+    def read(self, prompts: Prompts, variants: Sequence[Variant]) -> Tensor:
+        """[1 + variants, cells, width], with the clean pass first."""
+        width = self.model.width_at(prompts.end) if isinstance(prompts.end, Site) else self.model.d_model
+        readings = torch.empty((1 + len(variants), prompts.cells_of[-1].stop, width), device=self.model.device)
+
+        def keep(batch: Batch, number: int, read: Tensor) -> None:
+            cells = [cell for n in batch.indices for row in prompts.rows_of[n] for cell in prompts.cells_of[row]]
+            readings[number][as_index(cells, readings.device)] = read.float()
+
+        self.sweep(prompts, [(), *variants], keep)
+        return readings
 
     def _editor(self, batch: Batch, shared: int = 0) -> Editor:
         return Editor(self.coordinates, batch.rows, slice(shared, batch.tokens.shape[1]))

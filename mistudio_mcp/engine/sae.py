@@ -124,37 +124,24 @@ class SaeAdapter:
         norm: Tensor = seen.norm(dim=-1)
         return torch.where(norm == 0, 1.0, norm / seen.shape[-1] ** 0.5)
 
-    def contribution(
-        self,
-        residual: Tensor,
-        features: Sequence[int],
-        keep: Sequence[float] | None = None,
-        encoded: Tensor | None = None,
-    ) -> Tensor:
-        """What `features` add to the residual in model units, beyond the activations in `keep`.
-        `encoded` has all its activations, if they are at hand."""
-        activations = (self.activations(residual) if encoded is None else encoded)[..., list(features)]
-        if keep is not None:
-            activations = activations - activations.new_tensor(keep)
-        return self.decoded(residual, activations, list(features))
-
-    def contribution_of(self, residual: Tensor, features: Tensor, keep: Tensor, counts: Tensor) -> Tensor:
-        """The same for other features at each token. All three are [tokens, n], and padding has `counts` of 0."""
+    def contribution(self, residual: Tensor, features: Tensor, counts: Tensor, keep: Tensor | float = 0) -> Tensor:
+        """What each token's own features add to the residual in model units, beyond the activations in `keep`.
+        They are [tokens, n], and padding has `counts` of 0."""
         weights = (self.activations_of(residual, features) - keep) * counts * self.scale(residual)[:, None]
         return self.as_change(embedding_bag(features, self.decoder, mode="sum", per_sample_weights=weights))
 
-    def decoded(self, residual: Tensor, activations: Tensor, features: slice | list[int]) -> Tensor:
+    def decoded(self, residual: Tensor, activations: Tensor, features: slice | Tensor) -> Tensor:
         """What those features add to the residual at these activations."""
         with fast_products(residual.device) if isinstance(features, slice) else nullcontext():
             return self.as_change(activations @ self.decoder[features] * self.scale(residual)[..., None])
 
-    def pulled_back(self, residual: Tensor, gradient: Tensor, features: slice | list[int]) -> Tensor:
+    def pulled_back(self, residual: Tensor, gradient: Tensor, features: slice | Tensor) -> Tensor:
         """From a gradient at the residual to one at those features' activations."""
         with fast_products(residual.device):
             return self.written_part(gradient) @ self.decoder[features].T * self.scale(residual)[..., None]
 
-    def directions(self, features: Sequence[int]) -> Tensor:
-        return self.as_change(normalize(self.decoder[list(features)], dim=-1))
+    def directions(self, features: Sequence[int] | Tensor) -> Tensor:
+        return self.as_change(normalize(self.decoder[torch.as_tensor(features, dtype=torch.long)], dim=-1))
 
     def encode(self, residual: Tensor) -> Encoding:
         """For activations of shape [tokens, width]. Decodes from the active features alone."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mistudio_mcp.engine.edits import Target, Variant
+from mistudio_mcp.engine.indices import as_index
 from mistudio_mcp.engine.model import site_of
 from mistudio_mcp.engine.prompts import Batch, Prompts
 from mistudio_mcp.engine.readout import Question, Readout
@@ -50,7 +51,7 @@ class Scorer:
 
         def on_read(batch: Batch, number: int, read: Tensor) -> None:
             nonlocal done
-            results[number][:, batch.indices] = self._figures(batch, read)
+            results[number][:, as_index(batch.indices, results.device)] = self._figures(batch, read)
             progress((done := done + len(batch.indices)) / len(self.questions) / len(variants))
 
         self.runner.sweep(self.prompts, variants, on_read)

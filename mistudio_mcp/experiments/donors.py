@@ -15,6 +15,7 @@ from torch.nn.functional import embedding_bag
 from mistudio_mcp.behaviors.alignment import align
 from mistudio_mcp.behaviors.schemas import Ablation, Behavior
 from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.engine.indices import as_index
 from mistudio_mcp.experiments.activations import Activations
 from mistudio_mcp.schema import Array
 
@@ -39,6 +40,7 @@ class Donors:
             for number in everyone
         ]
         self._mean_cells: dict[bool, list[Tensor]] = {}
+        self._drawn_cells: dict[bool, Tensor] = {}
 
     @cached_property
     def _into_counterfactuals(self) -> Array:
@@ -73,16 +75,22 @@ class Donors:
         flat = values.flatten(0, 1)
         means = values.new_zeros((len(self._items), self._width, values.shape[-1]))
         for (group, _), cells in zip(self._groups, self._mean_cells[from_start], strict=True):
-            means[group] = embedding_bag(cells, flat, mode="mean")
-        return means[self._own.example]
+            means[as_index(group, values.device)] = embedding_bag(cells, flat, mode="mean")
+        return means[as_index(self._own.example, values.device)]
 
     def resample(self, values: Tensor, from_start: bool) -> Tensor:
-        return values.flatten(0, 1)[self._cells(list(enumerate(self._drawn)), from_start)[self._own.example]]
+        if from_start not in self._drawn_cells:
+            self._drawn_cells[from_start] = self._cells(list(enumerate(self._drawn)), from_start)[self._own.example]
+        return values.flatten(0, 1)[self._drawn_cells[from_start]]
 
     def counterfactual(self, values: Tensor, from_start: bool) -> Tensor:
+        return values.flatten(0, 1)[self._in_counterfactuals]
+
+    @cached_property
+    def _in_counterfactuals(self) -> Tensor:
         """Row by row, so that the tokens of an answer meet the same answer."""
         positions = self._into_counterfactuals[self._own.example, : self._width]
-        return values.flatten(0, 1)[self._donor.cells(range(len(positions)), positions)]
+        return self._donor.cells(range(len(positions)), positions)
 
     @cached_property
     def _in_prompts(self) -> Tensor:

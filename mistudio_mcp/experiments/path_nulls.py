@@ -71,7 +71,7 @@ class PathNulls:
 
 def _strongest(change: Tensor) -> Tensor:
     tokens = change.flatten(0, 1)
-    return tokens[tokens.norm(dim=-1).argmax()]
+    return tokens[tokens.norm(dim=-1).argmax(keepdim=True, dim=0)][0]  # A bare index would be read by the host.
 
 
 def _filled(change: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from mistudio_mcp.engine.edits import Edit, Target
 from mistudio_mcp.engine.runner import Values
@@ -73,13 +72,16 @@ def rank_parts(
 
     def estimates(target: Target, where: Tensor) -> Tensor:
         """[width, roles]"""
-        products = ((lab.own[target] - lab.ablated_values(target)) * gradients.pop(target))[where]
-        return products.T @ one_hot(lab.role_numbers[where], len(lab.roles)).float() / (STEPS * lab.n)
+        products = (lab.own[target] - lab.ablated_values(target)) * gradients.pop(target)
+        return torch.where(where[..., None], products, 0).flatten(0, 1).T @ of_role / (STEPS * lab.n)
 
-    ranked = [(part, estimates(part.node, lab.where(part)).sum(0)) for part in parts]
+    of_role = (lab.role_numbers.flatten()[:, None] == torch.arange(len(lab.roles), device=lab.model.device)).float()
+    of_parts = torch.stack([estimates(part.node, lab.where(part)).sum(0) for part in parts]).tolist() if parts else []
+    ranked = list(zip(parts, of_parts, strict=True))
     for layer in layers:
         values = estimates(layer, lab.own.ordinary(layer.site) if isinstance(layer, Dictionary) else lab.own.at(None))
         best = values.sum(1).abs().argsort(descending=True, stable=True)[:top]
-        ranked += [(PlacedNode(unit_of(layer, n)), values[n]) for n in best.tolist() if values[n].sum()]
-    ranked.sort(key=lambda item: -abs(float(item[1].sum())))
-    return [(part, dict(zip(lab.roles, by_role.tolist(), strict=True))) for part, by_role in ranked[:top]]
+        units = zip(best.tolist(), values[best].tolist(), strict=True)
+        ranked += [(PlacedNode(unit_of(layer, n)), by_role) for n, by_role in units if sum(by_role)]
+    ranked.sort(key=lambda item: -abs(sum(item[1])))
+    return [(part, dict(zip(lab.roles, by_role, strict=True))) for part, by_role in ranked[:top]]

@@ -17,13 +17,18 @@ if TYPE_CHECKING:
 SHUTDOWN_SECONDS = 1.0
 
 
-@contextmanager
-def running_server(settings: Settings, transport: Literal["stdio", "http"]) -> Iterator[Server[Any]]:
+def prepare_environment() -> None:
+    """Before torch is imported."""
     os.environ.setdefault("TQDM_DISABLE", "1")  # Libraries' progress bars would flood the client's log.
     if "OMP_WAIT_POLICY" not in os.environ:
         # torch's threads spin while they wait for each other, which on shared cores doubles their CPU time.
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+
+@contextmanager
+def running_server(settings: Settings, transport: Literal["stdio", "http"]) -> Iterator[Server[Any]]:
+    prepare_environment()
     readable = settings.readable_folders(transport)
 
     def open_executor() -> "Executor":

@@ -6,13 +6,14 @@ otherwise be subtracted twice.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 from torch.nn.functional import kl_div, normalize
 
 from mistudio_mcp.engine.edits import Edit, Variant
+from mistudio_mcp.engine.indices import as_index
 from mistudio_mcp.engine.precision import dithers
 from mistudio_mcp.engine.runner import Runner, Values
 from mistudio_mcp.experiments.circuits import AblatedSae, CircuitDesign
@@ -30,16 +31,23 @@ Masks = dict[Dictionary, dict[str, Tensor]]
 @torch.no_grad()
 def ablate(runner: Runner, design: CircuitDesign, readings: Sequence[Reading], progress: Progress) -> list[Json]:
     """Per prompt: the fields of `Outcomes`, each top unit's part in two of them, and the shifts of the output."""
-    masks, results = {sae.dictionary: _masks(runner, design, sae, readings) for sae in design.ablated}, []
+    masks, results = (
+        {sae.dictionary: _masks(runner, design, sae, readings) for sae in design.ablated},
+        dict[int, Json](),
+    )
     for reading in readings:
-        results.append(_measure(runner, design, masks, reading))
-        progress(len(results) / len(readings))
-    return results
+        results.update(zip(reading.numbers, _measure(runner, design, masks, reading), strict=True))
+        progress(len(results) / sum(len(own.numbers) for own in readings))
+    return [results[number] for number in range(len(results))]
 
 
 def _streams(runner: Runner, reading: Reading, sites: Sequence[Site], edits: Variant = ()) -> Values:
-    (values,) = runner.scan(replace(reading.prompt, end=sites[-1].layer), sites, lambda _, seen: seen, edits)
-    return values
+    streams, prompts = Values(), replace(reading.prompts, end=sites[-1].layer)
+    for batch, values in runner.scan(prompts, sites, lambda *both: both, edits):
+        for site, own in values.items():
+            whole = streams.setdefault(site, own.new_ones((*reading.ablated.shape, own.shape[-1])))
+            whole[batch.rows, : own.shape[1]] = own
+    return streams
 
 
 def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, readings: Sequence[Reading]) -> dict[str, Tensor]:
@@ -66,22 +74,20 @@ def _stand_ins(runner: Runner, design: CircuitDesign, reading: Reading, run: Var
     streams, by_sae = _streams(runner, reading, [sae.dictionary.site for sae in design.ablated], run), []
     for sae in design.ablated:
         adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
-        activations = adapter.activations(streams[site])[..., sae.members]
+        members = as_index(sae.members, runner.model.device)
+        activations = adapter.activations(streams[site])[..., members]
         if sae.dictionary in reading.donors:
-            activations = activations - reading.donors[sae.dictionary][..., sae.members]
-        doses = sign * reading.ablated * adapter.decoded(streams[site], activations, sae.members).norm(dim=-1)
+            activations = activations - reading.donors[sae.dictionary][..., members]
+        doses = sign * reading.ablated * adapter.decoded(streams[site], activations, members).norm(dim=-1)
         own = [edit for edit in run if edit.target == sae.dictionary]
         streams[site] = runner.coordinates.edited(streams[site], own)  # For another SAE on this site.
-        by_sae.append(
-            [
-                Edit(site, doses, "add", adapter.as_change(normalize(activations @ adapter.decoder[c], dim=-1)))
-                for c in sae.controls
-            ]
-        )
+        controls = as_index(list(chain(*sae.controls)), members.device).view(-1, len(members))
+        written = (normalize(activations @ adapter.decoder[control], dim=-1) for control in controls)
+        by_sae.append([Edit(site, doses, "add", adapter.as_change(direction)) for direction in written])
     return [list(edits) for edits in zip(*by_sae, strict=True)]
 
 
-def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Reading) -> Json:
+def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Reading) -> list[Json]:
     everything, members, nonmembers, both = (
         _removing(masks, n, reading) for n in ("all", "members", "nonmembers", "both")
     )
@@ -92,24 +98,38 @@ def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Readi
     noise = dithers(_streams(runner, reading, [first])[first], runner.model.dtype)
     dithered = [[Edit(first, reading.ablated, "add", change)] for change in noise]
     parts = reading.measure(runner, [everything, members, *without_controls, *alone, *dithered])
+    shifts = _output_shifts(runner, reading, [members, *without_controls[:OUTPUT_CONTROLS]])
+    return [
+        _outcomes(own, len(without_controls), bool(alone)) | {"output_kl": kl}
+        for own, kl in zip(parts, shifts, strict=True)
+    ]
+
+
+def _outcomes(parts: Tensor, n_controls: int, with_sufficiency: bool) -> Json:
     values = iter(parts.sum(1).tolist())
     clean, without_all, without_members = islice(values, 3)
     return {
         "clean": clean,
         "without_all": without_all,
         "without_members": without_members,
-        "without_controls": list(islice(values, len(without_controls))),
-        "members_alone": next(values) if alone else None,
-        "controls_alone": list(islice(values, len(without_controls))) if alone else None,
+        "without_controls": list(islice(values, n_controls)),
+        "members_alone": next(values) if with_sufficiency else None,
+        "controls_alone": list(islice(values, n_controls)) if with_sufficiency else None,
         "rounding": [value - clean for value in values],
         "units_clean": parts[0].tolist(),
         "units_without_members": parts[2].tolist(),
-        "output_kl": _output_shifts(runner, reading, [members, *without_controls[:OUTPUT_CONTROLS]]),
     }
 
 
-def _output_shifts(runner: Runner, reading: Reading, variants: Sequence[Variant]) -> list[float]:
-    """The mean KL divergence of the next token from the clean run's, at the tokens read in the first row."""
-    states = runner.read(replace(reading.prompt, end=runner.model.last_site.layer), variants)
-    clean, *edited = (runner.model.logits(rows[: len(reading.prompt.read[0])]).log_softmax(-1) for rows in states)
-    return [max(0.0, float(kl_div(own, clean, log_target=True, reduction="batchmean"))) for own in edited]
+def _output_shifts(runner: Runner, reading: Reading, variants: Sequence[Variant]) -> list[list[float]]:
+    """For each prompt, the mean KL divergence of the next token from the clean run's, at the tokens read in its first
+    row."""
+    prompts = reading.prompts
+    cells = [prompts.cells_of[rows[0]] for rows in prompts.rows_of]
+    states = runner.read(replace(prompts, end=runner.model.last_site.layer), variants)
+    logits = (
+        runner.model.logits(own).log_softmax(-1) for own in states[:, as_index(list(chain(*cells)), states.device)]
+    )
+    clean = next(logits)
+    shifts = torch.stack([kl_div(own, clean, log_target=True, reduction="none").sum(-1) for own in logits]).cpu()
+    return [own.mean(1).clamp(min=0).tolist() for own in shifts.split(list(map(len, cells)), 1)]

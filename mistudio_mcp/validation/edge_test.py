@@ -14,9 +14,9 @@ from mistudio_mcp.graph.standing import Standing
 from mistudio_mcp.graph.subjects import CORPUS
 from mistudio_mcp.schema import Array, Json, Phase, Progress, digest
 from mistudio_mcp.store.journal import Journal
+from mistudio_mcp.validation.assays import Assay, Use
 from mistudio_mcp.validation.correction import draw_until_decided
 from mistudio_mcp.validation.examination import Examination, correct
-from mistudio_mcp.validation.orders import Order, Use
 from mistudio_mcp.validation.payloads import MeasuredPrompt
 from mistudio_mcp.validation.request import ChosenEdge
 from mistudio_mcp.validation.schemas import EdgeOptions
@@ -59,9 +59,9 @@ class EdgeTest(Examination):
     def fingerprint(self) -> str:
         return digest(self.design.model_dump_json(), [prompt.model_dump_json() for prompt in self.prompts])
 
-    def take(self, order: Order, readings: Array) -> None:
+    def take(self, assay: Assay, readings: Array) -> None:
         n_tokens = np.array([len(prompt.read_positions) for prompt in self.prompts])
-        self.measured = order.measurements(readings, n_tokens, self.measured)
+        self.measured = assay.measurements(readings, n_tokens, self.measured)
         across_positions = self.design.edge.positions == "attention"
         self.effect = summarize(self.measured, self.design.scale, self.arguments.null_samples, across_positions)
         if not self.design.edge.can_be_carried:
@@ -109,12 +109,12 @@ def measure(
     runner: Runner, tests: Sequence[EdgeTest], n_nulls: int, progress: Progress, journal: Journal | None = None
 ) -> None:
     """Gives each test so many nulls in all."""
-    orders = {Order(test.design, range(test.n_nulls, n_nulls)): test for test in tests}
-    uses = {order: [Use(order, prompt) for prompt in test.prompts] for order, test in orders.items()}
+    assays = {Assay(test.design, range(test.n_nulls, n_nulls)): test for test in tests}
+    uses = {assay: [Use(assay, prompt) for prompt in test.prompts] for assay, test in assays.items()}
     names = {
-        use: f"{test.fingerprint} {order.nulls.start} {n_nulls} {number}"
-        for order, test in orders.items()
-        for number, use in enumerate(uses[order])
+        use: f"{test.fingerprint} {assay.nulls.start} {n_nulls} {number}"
+        for assay, test in assays.items()
+        for number, use in enumerate(uses[assay])
     }
     found = {use: journal.parts[name] for use, name in names.items() if journal and name in journal.parts}
     for part in suppress(runner, [use for use in names if use not in found]):
@@ -122,8 +122,8 @@ def measure(
             journal.add({names[use]: readings for use, readings in part.items()})
         found |= part
         progress(len(found) / len(names))
-    for order, test in orders.items():
-        test.take(order, np.stack([found[use] for use in uses[order]]))
+    for assay, test in assays.items():
+        test.take(assay, np.stack([found[use] for use in uses[assay]]))
 
 
 def run_tests(runner: Runner, tests: Sequence[EdgeTest], phase: Phase, journal: Journal | None = None) -> None:

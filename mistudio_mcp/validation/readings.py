@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from mistudio_mcp.behaviors.schemas import Behavior
 from mistudio_mcp.engine.edits import Variant
+from mistudio_mcp.engine.indices import as_index, padded_table
 from mistudio_mcp.engine.prompts import Prompts, known_from
 from mistudio_mcp.engine.readout import Readout
 from mistudio_mcp.engine.runner import Runner
@@ -19,39 +22,54 @@ from mistudio_mcp.experiments.circuits import CircuitDesign, CircuitPrompt
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.sites import Site
 
+COPIES_AN_SAE = 8
+"""A group of prompts would fill a batch if it were copied so often for each SAE. That bounds the edits in memory."""
+
 
 @dataclass(frozen=True)
 class Reading:
-    """One prompt. It has several rows if its answers have several tokens."""
+    """A group of prompts. One has several rows if its answers have several tokens."""
 
-    prompt: Prompts
+    numbers: list[int]
+    prompts: Prompts
     ablated: Tensor
     """[rows, tokens]"""
     parts: Callable[[Tensor], Tensor]
-    """From the residuals read to the parts of B."""
+    """From the residuals read to the parts of B: [prompts, parts]."""
     donors: Mapping[Dictionary, Tensor] = field(default_factory=dict)
     """[rows, tokens, features]: what an ablated feature is set to, where that is not 0."""
 
     def measure(self, runner: Runner, variants: Sequence[Variant]) -> Tensor:
-        """[1 + variants, parts], clean first."""
-        return torch.stack(list(map(self.parts, runner.read(self.prompt, variants)))).cpu().double()
+        """[prompts, 1 + variants, parts], clean first."""
+        return torch.stack(list(map(self.parts, runner.read(self.prompts, variants))), 1).cpu().double()
+
+
+def _in_groups(
+    runner: Runner, design: CircuitDesign, sizes: Sequence[int], make: Callable[[list[int]], Reading]
+) -> list[Reading]:
+    return list(runner.in_batches([size * COPIES_AN_SAE * len(design.ablated) for size in sizes], make))
 
 
 def top_members(runner: Runner, design: CircuitDesign, prompts: Sequence[CircuitPrompt]) -> list[Reading]:
     """Each unit summed over the tokens where it fired."""
-    units, start, readings = design.top_units, design.ablated[0].dictionary.site, []
+    units, device = design.top_units, runner.model.device
+    starts = runner.starts([prompt.tokens for prompt in prompts], design.ablated[0].dictionary.site)
 
-    def totals(cells: Sequence[list[int]], residuals: Tensor) -> Tensor:
+    def totals(counts_for: Tensor, residuals: Tensor) -> Tensor:
         values = runner.coordinates.read(units, residuals)
-        return torch.stack([values[unit][at].amax(-1).sum() for at, unit in zip(cells, units, strict=True)])
+        return (torch.stack([values[unit].amax(-1) for unit in units]) * counts_for).sum(-1)
 
-    for prompt, clean in zip(prompts, runner.starts([prompt.tokens for prompt in prompts], start), strict=True):
-        read = sorted({position for positions in prompt.read_positions for position in positions})
-        cells = [[read.index(position) for position in positions] for positions in prompt.read_positions]
-        ablated = torch.tensor([[at in prompt.ablated_positions for at in range(len(prompt.tokens))]])
-        run = Prompts([prompt.tokens], units[0].site, [read], known_from([clean]))
-        readings.append(Reading(run, ablated.to(runner.model.device), partial(totals, cells)))
-    return readings
+    def reading(numbers: list[int]) -> Reading:
+        own = [prompts[number] for number in numbers]
+        read = [sorted(set(chain(*prompt.read_positions))) for prompt in own]
+        cells = [(row, at) for row, positions in enumerate(read) for at in positions]
+        fired = padded_table([[at in where for where in own[row].read_positions] for row, at in cells], device)
+        of_prompt = one_hot(as_index([row for row, _ in cells], device), len(own))
+        ablated = padded_table([[at in p.ablated_positions for at in range(len(p.tokens))] for p in own], device)
+        run = Prompts([prompt.tokens for prompt in own], units[0].site, read, known_from([starts[n] for n in numbers]))
+        return Reading(numbers, run, ablated.bool(), partial(totals, of_prompt.T[:, None] * fired.T))
+
+    return _in_groups(runner, design, [len(prompt.tokens) for prompt in prompts], reading)
 
 
 def ordinary_tokens(own: Activations, saes: Sequence[Dictionary]) -> Tensor:
@@ -67,16 +85,18 @@ def behavior_examples(runner: Runner, design: CircuitDesign, behavior: Behavior)
     ordinary = ordinary_tokens(own, saes)
     donors = {sae: experiment.ablated_values(sae) for sae in saes if design.ablation != "zero"}
     offset = math.log(len(runner.model.tokenizer)) if behavior.metric == "log_prob" else 0
-    block, readings = design.ablated[0].dictionary.site.last_whole_block, []
+    block = design.ablated[0].dictionary.site.last_whole_block
 
     def score(readout: Readout, residuals: Tensor) -> Tensor:
-        return readout.score(residuals) + offset
+        return readout.score(residuals)[:, None] + offset
 
-    for number, rows in enumerate(own.scorer.prompts.rows_of):
-        readout = own.scorer.readout((number,))
-        known = (block, list(own[Site(block)][list(rows)].to(runner.model.dtype))) if block >= 0 else None
-        prompt = Prompts(readout.rows, own.scorer.prompts.end, readout.read, known, readout.rows_of)
-        cells = slice(rows.start, rows.stop), slice(max(prompt.lengths))
+    def reading(numbers: list[int]) -> Reading:
+        readout = own.scorer.readout(tuple(numbers))
+        rows = as_index([row for number in numbers for row in own.scorer.prompts.rows_of[number]], runner.model.device)
+        known = (block, list(own[Site(block)][rows].to(runner.model.dtype))) if block >= 0 else None
+        run = Prompts(readout.rows, own.scorer.prompts.end, readout.read, known, readout.rows_of)
+        cells = rows, slice(max(run.lengths))
         own_donors = {sae: values[cells] for sae, values in donors.items()}
-        readings.append(Reading(prompt, ordinary[cells], partial(score, readout), own_donors))
-    return readings
+        return Reading(numbers, run, ordinary[cells], partial(score, readout), own_donors)
+
+    return _in_groups(runner, design, own.scorer.prompts.sizes, reading)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mistudio_mcp.engine.branches import Layout, Stem, Trunk, can_share_rows
+from mistudio_mcp.engine.branches import BranchBatch, Stem, Trunk, can_share_rows
 from mistudio_mcp.engine.edits import Edit
+from mistudio_mcp.engine.indices import padded_table
 from mistudio_mcp.engine.precision import DITHERS, dithers
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
@@ -28,7 +29,7 @@ from mistudio_mcp.graph.claims import Head
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Array
-from mistudio_mcp.validation.orders import Blend, Change, Order, Use
+from mistudio_mcp.validation.assays import Assay, Change, MadeNull, Use
 
 T = TypeVar("T")
 
@@ -47,12 +48,12 @@ class _Trial:
         self.uses.append(use)
         for change in changes:
             self.changes.setdefault(change, len(self.changes))
-        for feature in use.order.design.down.indices:
+        for feature in use.assay.design.down.indices:
             self.features.setdefault(feature, len(self.features))
 
     @property
     def design(self) -> EdgeDesign:
-        return self.uses[0].order.design
+        return self.uses[0].assay.design
 
     @cached_property
     def stem(self) -> Stem:
@@ -60,7 +61,7 @@ class _Trial:
 
 
 def suppress(runner: Runner, uses: Sequence[Use]) -> Iterator[dict[Use, Array]]:
-    """For some texts at a time: the downstream unit, summed over the tokens read, under each of the order's changes.
+    """For some texts at a time: the downstream unit, summed over the tokens read, under each of the assay's changes.
     With the first nulls, the drop through the skip connection alone stands in front."""
     by_text: dict[tuple[int, ...], list[Use]] = defaultdict(list)
     for use in uses:
@@ -68,13 +69,13 @@ def suppress(runner: Runner, uses: Sequence[Use]) -> Iterator[dict[Use, Array]]:
     groups = list(by_text.values())
     texts = Prompts([text[: 1 + max(use.prompt.read_positions[-1] for use in own)] for text, own in by_text.items()], 0)
     shares_rows = bool(uses) and can_share_rows(runner, max(texts.lengths))
-    changes_of = lru_cache(4096)(lambda order: order.changes(DITHERS * runner.model.is_half_precision))
+    changes_of = lru_cache(4096)(lambda assay: assay.changes(DITHERS * runner.model.is_half_precision))
 
     @torch.no_grad()
     def run(numbers: list[int]) -> dict[Use, Array]:
         trials = _trials([groups[number] for number in numbers], changes_of)
         tokens = texts.batch(numbers, runner.model.device).tokens
-        designs = (use.order.design for number in numbers for use in groups[number])
+        designs = (use.assay.design for number in numbers for use in groups[number])
         held = {_holding(layer, d.down.site) for d in designs for layer, _ in d.mediating_heads or []}
         trunk = Trunk(runner, tokens, [(up.site, down.site) for up, down in trials], list(held), shares_rows)
         found = (_Suppression(runner, trunk, *ends, own).readings(changes_of) for ends, own in trials.items())
@@ -84,17 +85,17 @@ def suppress(runner: Runner, uses: Sequence[Use]) -> Iterator[dict[Use, Array]]:
 
 
 def _trials(
-    by_row: Sequence[Sequence[Use]], changes_of: Callable[[Order], list[Change]]
+    by_row: Sequence[Sequence[Use]], changes_of: Callable[[Assay], list[Change]]
 ) -> dict[tuple[Dictionary, Dictionary], list[_Trial]]:
     found: dict[tuple[Dictionary, Dictionary], dict[Hashable, _Trial]] = defaultdict(dict)
     for row, uses in enumerate(by_row):
         for use in uses:
-            design, prompt = use.order.design, use.prompt
+            design, prompt = use.assay.design, use.prompt
             key = (
                 row,
                 *map(tuple, (design.up.indices, design.kept_activations, prompt.positions, prompt.read_positions)),
             )
-            found[design.up.sae, design.down.sae].setdefault(key, _Trial(row)).add(use, changes_of(use.order))
+            found[design.up.sae, design.down.sae].setdefault(key, _Trial(row)).add(use, changes_of(use.assay))
     return {ends: list(own.values()) for ends, own in found.items()}
 
 
@@ -115,8 +116,8 @@ class _Suppression:
         self._fired = trunk.values[up.site][*self._cells].float()
 
         sources, kept = zip(*((t.design.up.indices, t.design.kept_activations) for t in trials), strict=True)
-        units = (self._table(own)[self._trial_of_cell] for own in (sources, kept, [[1] * len(own) for own in kept]))
-        self._contribution = source.contribution_of(self._fired, *units)
+        units = (self._table(own)[self._trial_of_cell] for own in (sources, [[1] * len(own) for own in kept], kept))
+        self._contribution = source.contribution(self._fired, *units)
         noise = dithers(self._fired, self._model.dtype)
         self._own = torch.stack([torch.zeros_like(self._fired), self._contribution, *noise])
 
@@ -135,7 +136,7 @@ class _Suppression:
         is_held = self._table([[(layer, head) in own for head in range(n_heads)] for own in held_sets])
         return is_held.repeat_interleave(self._model.width_at(Site(layer, "z")) // n_heads, 1).float()
 
-    def _edits(self, batch: Layout) -> list[Edit]:
+    def _edits(self, batch: BranchBatch) -> list[Edit]:
         norms = self._contribution.norm(dim=-1, keepdim=True)[batch.edited_cell]
         own = self._own[self._own_of[batch.branch], batch.edited_cell]
         change = own.addcmul_(norms, self._directions[self._null_of[batch.branch]])
@@ -155,20 +156,20 @@ class _Suppression:
         states = clean, clean + self._model.in_stream(self._route[0], -self._contribution, self._fired)
         return torch.stack([self._read(self._trial_of_cell, state) for state in states]).cpu().numpy()
 
-    def readings(self, changes_of: Callable[[Order], list[Change]]) -> Iterator[tuple[Use, Array]]:
-        stems, orders = [trial.stem for trial in self._trials], (use.order for t in self._trials for use in t.uses)
+    def readings(self, changes_of: Callable[[Assay], list[Change]]) -> Iterator[tuple[Use, Array]]:
+        stems, assays = [trial.stem for trial in self._trials], (use.assay for t in self._trials for use in t.uses)
         readings = self._trunk.branch(self._route, stems, self._edits, self._read).cpu().numpy()
         by_trial = np.split(readings, np.cumsum([stem.n_branches * len(stem.read) for stem in stems]))
-        is_carried = any(order.design.edge.can_be_carried and not order.nulls.start for order in orders)
+        is_carried = any(assay.design.edge.can_be_carried and not assay.nulls.start for assay in assays)
         skipped = self._by_skip() if is_carried else np.zeros((2, len(self._fired), readings.shape[1]))
         skipped_by_trial = np.split(skipped, np.cumsum([len(stem.edited) for stem in stems]), axis=1)
         for trial, own, by_skip in zip(self._trials, by_trial, skipped_by_trial, strict=False):
             by_change = own.reshape(len(trial.changes), -1, own.shape[1])
             for use in trial.uses:
-                unit = [trial.features[feature] for feature in use.order.design.down.indices]
+                unit = [trial.features[feature] for feature in use.assay.design.down.indices]
                 totals, direct = (part[..., unit].max(-1).sum(-1, dtype=np.float64) for part in (by_change, by_skip))
-                totals = totals[[trial.changes[change] for change in changes_of(use.order)]]
-                yield use, totals if use.order.nulls.start else np.append(direct[0] - direct[1], totals)
+                totals = totals[[trial.changes[change] for change in changes_of(use.assay)]]
+                yield use, totals if use.assay.nulls.start else np.append(direct[0] - direct[1], totals)
 
 
 def _numbered(items: Sequence[T]) -> tuple[list[T], list[int]]:
@@ -178,21 +179,18 @@ def _numbered(items: Sequence[T]) -> tuple[list[T], list[int]]:
     return list(numbers), places
 
 
-def padded_table(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
-    return torch.tensor(list(zip_longest(*rows, fillvalue=0)), device=device).T
-
-
-def null_directions(sae: SaeAdapter, nulls: Sequence[int | Blend | None]) -> Tensor:
+def null_directions(sae: SaeAdapter, nulls: Sequence[int | MadeNull | None]) -> Tensor:
     """Of unit norm, and zero for None."""
-    blends = [
-        null if isinstance(null, Blend) else Blend(0, 0, (null or 0,), (float(null is not None),)) for null in nulls
+    all_made = [
+        null if isinstance(null, MadeNull) else MadeNull(0, 0, (null or 0,), (float(null is not None),))
+        for null in nulls
     ]
     features, weights = (
         padded_table(own, sae.decoder.device)
-        for own in zip(*((blend.features or (0,), blend.weights or (0.0,)) for blend in blends), strict=True)
+        for own in zip(*((made.features or (0,), made.weights or (0.0,)) for made in all_made), strict=True)
     )
     directions = (normalize(sae.decoder[features], dim=-1) * weights[..., None]).sum(1)
-    if random := [number for number, blend in enumerate(blends) if not blend.features]:
-        drawn = [np.random.default_rng(blends[number][:2]).normal(size=directions.shape[1]) for number in random]
+    if random := [number for number, made in enumerate(all_made) if not made.features]:
+        drawn = [np.random.default_rng(all_made[number][:2]).normal(size=directions.shape[1]) for number in random]
         directions[random] = directions.new_tensor(np.array(drawn))
     return sae.as_change(normalize(directions, dim=-1))

@@ -52,7 +52,7 @@ def world(request, tmp_path_factory):
     }
     with in_process(root / "home", root) as agent:
         request = agent.register(root / "model", [root / f"sae{layer}" for layer in saes], texts)
-        run_id = agent.discover(agent.capture(request, min_variance_explained=0))
+        run_id = agent.discover(agent.capture(request, min_variance_explained=0), max_candidates=400)
         (capture,) = agent.call("list_circuit_captures")["captures"]
         values = {layer: sae.encode(residuals[layer]).numpy() for layer, sae in saes.items()}
         fires = {at["layer"]: values[at["layer"]] > at["threshold"] for at in capture["layers"]}
@@ -88,12 +88,13 @@ def test_counts_and_pmi(world):
     windows = pq.read_table(f"{world.capture['path']}/windows.parquet").to_pandas()
     heldout = np.repeat(windows.heldout, [len(ids) - 1 for ids in world.tokens]).to_numpy()
     token_ids = np.concatenate([ids[1:] for ids in world.tokens])[~heldout]
+    is_token = (token_ids[:, None] == np.unique(token_ids)).astype(float)
     found = world.agent.candidates(world.run_id)
     assert len(found) > 20
     inexact = 0
     for (_, u, _, d), candidate in found.items():
         up, down = world.fires[UP][~heldout, u], world.fires[DOWN][~heldout, d]
-        by_token = sum(up[token_ids == t].sum() * down[token_ids == t].mean() for t in np.unique(token_ids))
+        by_token = (up @ is_token) @ (down @ is_token / is_token.sum(0))
         expected = {
             "support": (up & down).sum(),
             "pmi": np.log((up & down).mean() / (up.mean() * down.mean())),
@@ -163,7 +164,8 @@ def test_effect_sizes_nulls_and_direct_share(world, baseline):
 def test_suppressing_a_feature_leaves_the_error_term_as_it_was(world):
     plain, clean = world.saes[UP], world.residuals[UP][:300]
     features = world.fires[UP][:300].sum(0).argsort()[-2:].tolist()
-    suppressed = clean - SaeAdapter(plain.sae, plain.centered).contribution(clean, features)
+    of_each = torch.tensor(features).expand(len(clean), -1)
+    suppressed = clean - SaeAdapter(plain.sae, plain.centered).contribution(clean, of_each, torch.ones_like(of_each))
     without = plain.encode(clean).clone()
     without[:, features] = 0
     assert (suppressed - clean).norm(dim=-1).max() > 0.05

@@ -82,6 +82,10 @@ class Usual:
     def encode(self, layer: int, residual: torch.Tensor) -> torch.Tensor:
         return self.saes[layer].sae.encode(self.saes[layer].view(residual))
 
+    def written(self, feature: Node, residual: torch.Tensor) -> torch.Tensor:
+        index = slice(feature.index, feature.index + 1)
+        return self.saes[feature.layer].decoded(residual, self.encode(feature.layer, residual)[:, index], index)
+
     @torch.no_grad()
     def capture_floor(self) -> Baseline:
         result = Baseline(f"{len(self._sample)} windows")
@@ -176,7 +180,7 @@ class Usual:
                     (gradient,) = torch.autograd.grad(
                         self.encode(down.layer, target)[0, positions, down.index].sum(), source
                     )
-                    written = self.saes[up.layer].contribution(source.detach()[0, positions], up.indices)
+                    written = self.written(up, source.detach()[0, positions])
                     sums[-1] += float((written * gradient[0, positions]).sum())
         result.difference = relative([pair.attribution["sum"] for pair in sample], sums)
         return result
@@ -197,7 +201,7 @@ class Usual:
             for null in [None, *sae.directions(design.null_features[: len(row["null_drops"])])]:
                 with result.timing(passes / (len(sample) * (1 + len(row["null_drops"])))):
                     clean = self.model.run_with_cache(tokens, names_filter=names)[1]
-                    written = sae.contribution(clean[names[0]][0, at], design.up.indices)
+                    written = self.written(design.up, clean[names[0]][0, at])
                     change = torch.zeros_like(clean[names[0]])
                     change[0, at] = (written if null is None else written.norm(dim=-1, keepdim=True) * null).to(change)
                     with self.model.hooks(fwd_hooks=[(names[0], lambda x, hook, change=change: x - change)]):

@@ -1,21 +1,20 @@
-"""Running jobs in this process, and measuring their time and memory."""
+"""Calling a server in this process through an MCP client, and measuring time and memory."""
 
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
 import psutil
+from anyio.from_thread import start_blocking_portal
+from mcp import Client
 
-from mistudio_mcp import registry
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.schema import Json
-from mistudio_mcp.server.tool import Call
-from mistudio_mcp.server.tools import TOOLS
-from mistudio_mcp.server.waiting import without_waiting
+from mistudio_mcp.server.app import create_server
+from mistudio_mcp.server.backend import Backend
 from mistudio_mcp.store.manifests import StoredManifest
 from mistudio_mcp.store.records import ManifestRecord
 from mistudio_mcp.store.workspace import Workspace
@@ -30,7 +29,8 @@ class Cost:
 
 @contextmanager
 def measured() -> Iterator[Cost]:
-    cost, done, process = Cost(), threading.Event(), psutil.Process()
+    done, process = threading.Event(), psutil.Process()
+    cost = Cost(peak_gb=process.memory_info().rss / 1e9)
 
     def watch() -> None:
         while not done.wait(0.02):
@@ -48,25 +48,36 @@ def measured() -> Iterator[Cost]:
 class Bench:
     def __init__(self, home: Path, readable: list[Path], device: str) -> None:
         self.workspace = Workspace(home, readable)
-        self.executor = Executor(self.workspace, device)
+        self.executor, self._stack = Executor(self.workspace, device), ExitStack()
+        self._portal = self._stack.enter_context(start_blocking_portal())
+        server = create_server(Backend(lambda: self.executor), {"circuits", "genetics"})
+        self._client = self._stack.enter_context(self._portal.wrap_async_context_manager(Client(server)))
         self.costs: dict[str, Cost] = {}
+        """Of each tool's latest call."""
 
-    def call(self, tool: str, **arguments: object) -> Json:
+    def _reply(self, tool: str, arguments: Json) -> Json:
+        reply = self._portal.call(self._client.call_tool, tool, arguments)
+        if reply.is_error:
+            raise SystemExit(f"{tool} was refused: {reply.content[0].text}")
+        return reply.structured_content
+
+    def call(self, tool: str, /, **arguments: object) -> Json:
         """For a tool that answers at once."""
-        found = next(t for t in TOOLS if t.name == tool)
-        result = anyio.run(found.handler, Call(self.executor, lambda *_: anyio.sleep(0)), found.parse(arguments))
-        return result.model_dump(mode="json")
-
-    def job(self, tool: str, **arguments: object) -> Json:
-        parsed = without_waiting(next(t for t in TOOLS if t.name == tool).parse(arguments))
         with measured() as self.costs[tool]:
-            task = registry.submit(self.executor, tool, parsed)
-            while task.active:
-                time.sleep(0.05)
-                task = self.executor.tasks.get(task.id)
-        if task.result is None:
-            raise SystemExit(f"{tool} {task.status}: {task.error}")
-        return task.result
+            return self._reply(tool, arguments)
+
+    def job(self, tool: str, /, **arguments: object) -> Json:
+        with measured() as self.costs[tool]:
+            task = self._reply(tool, arguments)
+            while task["status"] in ("queued", "running"):
+                task = self._reply("get_task_status", {"task_id": task["task_id"]})
+        if task["result"] is None:
+            raise SystemExit(f"{tool} {task['status']}: {task['error']}")
+        return task["result"]
+
+    def close(self) -> None:
+        self._stack.close()
+        self.executor.close()
 
     def manifest(self, result: Json) -> Json:
         return StoredManifest(

@@ -13,7 +13,7 @@ from mistudio_mcp.validation.verdict import Measurements
 CONTRIBUTION, FIRST_DITHER = 1, 2
 
 
-class Blend(NamedTuple):
+class MadeNull(NamedTuple):
     """A null of several features' directions, or without features a random direction."""
 
     seed: int
@@ -27,12 +27,12 @@ class Change(NamedTuple):
 
     own: int = 0
     """Nothing, the contribution, or one of the dithers."""
-    null: int | Blend | None = None
+    null: int | MadeNull | None = None
     held: tuple[Head, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class Assay:
     """Some nulls of one edge. The first nulls come with the edge's own effect."""
 
     design: EdgeDesign
@@ -53,16 +53,16 @@ class Order:
         pairs = (Change(own, held=held) for held in self.held_sets for own in (0, CONTRIBUTION))
         return [Change(), Change(CONTRIBUTION), *nulls, *(Change(FIRST_DITHER + n) for n in range(n_dithers)), *pairs]
 
-    def _null(self, number: int) -> int | Blend:
+    def _null(self, number: int) -> int | MadeNull:
         """An unrelated feature, and where those run out a combination of them, or else a random direction."""
         features, seed = self.design.null_features, self.design.null_seed
         if number < len(features):
             return features[number]
         if not self.design.combines:
-            return Blend(seed, number)
+            return MadeNull(seed, number)
         rng = np.random.default_rng([seed, number])
         chosen = tuple(features[n] for n in rng.choice(len(features), COMBINED, replace=False))
-        return Blend(seed, number, chosen, tuple(rng.normal(size=COMBINED)))
+        return MadeNull(seed, number, chosen, tuple(rng.normal(size=COMBINED)))
 
     def measurements(self, readings: Array, n_tokens: Array, earlier: Measurements | None) -> Measurements:
         """From the rows that `suppress` gives for its prompts."""
@@ -77,5 +77,5 @@ class Order:
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    order: Order
+    assay: Assay
     prompt: EdgePrompt

@@ -1,0 +1,80 @@
+"""A stand-in for a card. It follows which tensors would lie on one, and counts where the host would wait for it."""
+
+import sys
+from collections import Counter
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+TRANSFERS = {"cpu", "tolist", "item", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
+SIZED_BY_VALUES = {"nonzero", "unique", "masked_select", "bincount", "argwhere"}
+INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
+MOVES = {"to", "copy_", "type_as", "new_tensor", "tensor", "as_tensor"}
+
+
+def is_on_host(tensor):
+    return getattr(tensor, "is_on_host", False) and not isinstance(tensor, torch.nn.Parameter)
+
+
+def mark(result, on_host):
+    for tensor in tree_leaves(result):
+        if isinstance(tensor, Tensor):
+            tensor.is_on_host = on_host
+    return result
+
+
+def caller():
+    """The innermost line of the product."""
+    frame = sys._getframe(2)
+    while frame and ("mistudio_mcp" not in frame.f_code.co_filename or frame.f_code.co_name == "__torch_function__"):
+        frame = frame.f_back
+    return frame and f"{frame.f_code.co_filename.rpartition('mistudio_mcp')[2]}:{frame.f_lineno}"
+
+
+class Card(TorchFunctionMode):
+    """Whatever is made with a device, or from a tensor that was, lies on the card."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = {kind: Counter() for kind in ("transfers", "waits", "uploads", "faults")}
+        """By line. A fault is what a card would refuse: NumPy on its memory, or tensors of both sides together."""
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        result = function(*args, **kwargs)
+        if name in ("__get__", "__set__") and not isinstance(result, Tensor):
+            return result
+        leaves = tree_leaves((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        on_card = any(not is_on_host(tensor) for tensor in tensors)
+        is_placed = kwargs.get("device") is not None or any(isinstance(leaf, torch.device) for leaf in leaves)
+        is_empty = isinstance(result, Tensor) and name in MOVES and not result.numel()
+        if not is_empty and (kind := self._kind(name, args, tensors, on_card, is_placed)):
+            self.counts[kind][caller()] += 1
+        on_host = name == "cpu" or not (on_card or is_placed)
+        if any(result is tensor for tensor in tensors):
+            if name not in ("cpu", "to") or on_host == is_on_host(result):
+                return result
+            result = result.view_as(result)  # A move makes another tensor.
+        return mark(result, on_host)
+
+    def _kind(self, name, args, tensors, on_card, is_placed):
+        if name in MOVES:
+            source = args[1] if name in ("new_tensor", "copy_") else args[0]
+            is_host_data = not isinstance(source, Tensor) or is_on_host(source)
+            return "uploads" if is_host_data and (on_card or is_placed) else None
+        if not on_card:
+            return None
+        if name in INDEXING:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if is_on_host(args[0]):
+                return "faults"
+            if any(isinstance(part, Tensor) and (part.dtype == torch.bool or not part.dim()) for part in index):
+                return "waits"
+            is_sent = any(isinstance(p, list) or (isinstance(p, Tensor) and is_on_host(p)) for p in index)
+            return "uploads" if is_sent else None
+        if name in ("numpy", "__array__") or any(is_on_host(tensor) and tensor.dim() for tensor in tensors):
+            return "faults"
+        return "transfers" if name in TRANSFERS else "waits" if name in SIZED_BY_VALUES else None

@@ -1,0 +1,151 @@
+"""Every tool, at its usual size and at multiples of that. The model is small, so that our own work shows."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from mistudio_mcp.engine.devices import resolve_device
+from mistudio_mcp.genetics.schemas import CODES
+from mistudio_mcp.schema import Json
+from mistudio_mcp.server.tools import BY_NAME
+from mistudio_mcp.server.waiting import JobTool
+from mistudio_mcp.store.records import ModelRecord
+from tools.bench.harness import Bench, Cost
+from tools.bench.made_up import made_up_task
+from tools.bench.random_assets import save_random_assets
+
+DOCUMENTS, FEATURES, EDGES, EXAMPLES = 2000, 2048, 20, 48
+SAME = "the same"
+
+
+class Tour:
+    """`n` is the multiple."""
+
+    def __init__(self, folder: Path, n: int, device: str) -> None:
+        self.n, self.rows, self._device = n, dict[tuple[str, str], Cost](), resolve_device(device)
+        self.model, self.corpus, self.saes = save_random_assets(folder, "tiny", DOCUMENTS * n, FEATURES)
+        self.wide_sae = save_random_assets(folder / "wide", "tiny", 1, 16_384 * n)[2][0]
+        self.texts = [json.loads(line)["text"] for line in Path(self.corpus).read_text().splitlines()[:400]]
+        self.bench = Bench(folder / "home", [folder], device)
+
+    def timed(self, tool: str, size: str, /, **arguments: object) -> Json:
+        """`size` is the usual one."""
+        result = (self.bench.job if isinstance(BY_NAME[tool], JobTool) else self.bench.call)(tool, **arguments)
+        self.rows[tool, size] = self.bench.costs[tool]
+        return result
+
+    def words(self, n: int, first: int = 0) -> str:
+        return " ".join(" ".join(self.texts[first:]).split()[:n])
+
+    def assets(self) -> None:
+        n, timed = self.n, self.timed
+        timed("mistudio_howto", SAME)
+        self.model_id = timed("register_model", SAME, source=self.model)["model_id"]
+        wide = timed("register_sae", "16,384 features", model_id=self.model_id, source=self.wide_sae)
+        timed("delete_asset", "that SAE", id=wide["sae_id"])
+        self.sae_ids = [self.bench.job("register_sae", model_id=self.model_id, source=s)["sae_id"] for s in self.saes]
+        self.dataset_id = timed("register_dataset", "2,000 documents", source=self.corpus)["dataset_id"]
+        training = {"model_id": self.model_id, "dataset_id": self.dataset_id, "layers": [0], "max_tokens": 64_000 * n}
+        timed("train_sae", "64,000 tokens", **training)
+
+    def corpus_loop(self) -> None:
+        n, timed = self.n, self.timed
+        request = {"dataset_id": self.dataset_id, "layers": [{"sae_id": sae_id} for sae_id in self.sae_ids]}
+        request |= {"sample_cap": DOCUMENTS * n, "min_variance_explained": 0, "attention_capture": {}}
+        timed("start_circuit_capture", "its estimate", **request)
+        captured = timed("start_circuit_capture", "210,000 tokens", **request, confirm=True)
+        self.capture = {"capture_run_id": captured["capture_run_id"]}
+        timed("run_circuit_discovery", "those, across positions", **self.capture, positions="attention")
+        self.run = {
+            "run_id": timed("run_circuit_discovery", "those", **self.capture, max_candidates=2000 * n)["run_id"]
+        }
+        timed("run_attribution_pass", "500 candidates", **self.run, k=500 * n)
+        tested = {"manifest_id": timed("validate_circuit_edges", "20 edges", **self.run, k=EDGES * n)["manifest_id"]}
+        timed("get_validation_manifest", "those", **tested)
+        timed("reproduce_validation", "those", **tested)
+        timed("get_discovery_results", "20 of 2,000", **self.run, ordering="attr", limit=20 * n)
+
+    def features(self) -> None:
+        n, timed, sae = self.n, self.timed, {"sae_id": self.sae_ids[0]}
+        show = ["lens", "attention", "features", "continuation"]
+        timed("inspect_prompt", "12 tokens, all views", model_id=self.model_id, prompt=self.words(12 * n), show=show)
+        node = timed("search_features", "a word, in the capture", **self.capture, query="w7")["features"][0]["node"]
+        timed("search_features", "a text of 12 tokens", **self.capture, text=self.words(12 * n))
+        timed("search_features", "likeness, in the capture", **self.capture, similar_to={"node": node})
+        timed("get_feature", "in the capture", **self.capture, node=node)
+        timed("update_feature_label", SAME, **sae, feature_idx=0, label="A label")
+        texts = {"positives": self.texts[: 10 * n], "negatives": self.texts[-10 * n :]}
+        timed("test_feature_label", "20 texts", **sae, feature_idx=0, label="A label", **texts)
+        timed("save_cluster_profile", "2 features", **sae, name="A", members=[{"feature_idx": f} for f in range(2 * n)])
+
+    def circuits(self) -> None:
+        n, timed, keys = self.n, self.timed, list[list[str]]()
+        while len(keys) < EDGES * n:
+            page = self.bench.call("get_discovery_results", **self.run, offset=len(keys), limit=EDGES * n - len(keys))
+            keys += [[edge[end]["node"] for end in ("up", "down")] for edge in page["candidates"]]
+        built = timed("build_circuit_from_discovery", "20 edges", **self.run, name="Built", candidate_keys=keys)
+        self.circuit = circuit = {"circuit_id": built["id"]}
+        members = [{"node": node} for node in dict.fromkeys(node for key in keys for node in key)]
+        edges = [{"up": {"node": up}, "down": {"node": down}} for up, down in keys]
+        made = {"circuit_id": timed("create_circuit", "20 edges", name="Made", members=members, edges=edges)["id"]}
+        timed("update_circuit", "those", **made, edges=edges[1:])
+        for tool in ("get_circuit", "promote_circuit", "delete_circuit"):
+            timed(tool, "those", **made)
+        timed("run_circuit_faithfulness", "those", **circuit)
+        for kind in ("png", "html", "markdown", "neuronpedia"):
+            timed("render_circuit", f"those, as {kind}", **circuit, format=kind)
+        exported = timed("export_circuit_definition", "those, as a bundle", **circuit, format="bundle")
+        timed("import_circuit_definition", "that bundle", source=exported["path"])
+        few = self.bench.call("create_circuit", name="Few", members=members[: 2 * n])
+        timed("export_circuit_slices", "2 features", circuit_id=few["id"])
+
+    def steering(self) -> None:
+        n, timed, circuit = self.n, self.timed, self.circuit
+        recording = {"dials": [0.5, 1, 1.5, 2], "prompts": [self.words(12, first) for first in range(3 * n)]}
+        timed("record_steering_samples", "3 prompts, 4 dials", artifact={"kind": "circuit", **circuit}, **recording)
+        timed("get_steering_samples", "those", **circuit)
+        calibration = timed("calibrate_circuit_strength", "up to the judge's test", **circuit, judge_model=self.model)
+        timed("reproduce_calibration", "that", manifest_id=calibration["manifest_id"])
+
+    def behaviors(self) -> None:
+        timed, model = self.timed, self.bench.workspace.catalog.get(ModelRecord, self.model_id)
+        examples = made_up_task(model, self._device, EXAMPLES * self.n, changed=slice(-1, None))[0]
+        defined = timed("define_behavior", "48 examples", model_id=model.id, name="Made up", examples=examples)
+        behavior = {"behavior_id": defined["behavior_id"]}
+        screened = timed("screen_components", "those", **behavior)["components"]
+        for tool in ("run_genetics_protocol", *(f"measure_{name}" for name in CODES)):
+            timed(tool, "those, 8 components", **behavior, components=[row["component"] for row in screened[:8]])
+        traced = {"run_id": timed("trace_behavior", "those", **behavior, max_edges=200 * self.n)["run_id"]}
+        timed("validate_circuit_edges", "that trace", **traced)
+        timed("trace_behavior", "those, by features", **behavior, basis="features", sae_ids=self.sae_ids)
+
+    def lists(self) -> None:
+        for tool in ("list_assets", "list_circuit_captures", "list_circuits", "list_validation_manifests"):
+            self.timed(tool, "all of the above")
+        task = self.timed("get_task_status", "all of the above")["tasks"][0]
+        self.timed("cancel_task", SAME, task_id=task["task_id"])
+
+    def run_all(self) -> dict[tuple[str, str], Cost]:
+        for part in (
+            self.assets,
+            self.corpus_loop,
+            self.features,
+            self.circuits,
+            self.steering,
+            self.behaviors,
+            self.lists,
+        ):
+            part()
+        self.bench.close()
+        if missing := BY_NAME.keys() - {tool for tool, _ in self.rows}:
+            raise SystemExit(f"The benchmark does not time {', '.join(sorted(missing))}.")
+        return self.rows
+
+
+def show(folder: Path, sizes: Sequence[int], device: str) -> None:
+    tours = [Tour(folder / f"size-{n}", n, device).run_all() for n in sizes]
+    print(f"| Tool | Usual size | {' | '.join(f'Seconds at {n}x' for n in sizes)} | Peak GB at {sizes[-1]}x |")
+    print("|---" * (3 + len(sizes)) + "|")
+    for tool, size in tours[0]:
+        seconds = " | ".join(f"{tour[tool, size].seconds:.2f}" for tour in tours)
+        print(f"| `{tool}` | {size} | {seconds} | {tours[-1][tool, size].peak_gb:.1f} |", flush=True)
