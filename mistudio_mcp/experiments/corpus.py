@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from mistudio_mcp.capture.links import Links, head_of, load_links
 from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.experiments.controls import MOST_NULLS, draw_matched, draw_reserve, non_partners
-from mistudio_mcp.graph.claims import NAMED_HEADS, NAMED_SHARE, Edge, Head
-from mistudio_mcp.graph.nodes import Node
+from mistudio_mcp.graph.claims import NAMED_HEADS, NAMED_SHARE, Edge, Head, Positions
+from mistudio_mcp.graph.nodes import Dictionary, Node
 from mistudio_mcp.schema import Array, digest
 
 
@@ -45,6 +45,7 @@ class Sampler:
         self._firings = cache(lambda sae: Firings(load_firings(capture, sae, self._usable)))
         self._fired = cache(lambda unit: self._token_index[self.tokens(unit)])
         self._unit_values = cache(lambda unit: capture.events([unit])[unit][1])
+        self._unrelated = lru_cache(maxsize=1024)(self._find_unrelated)
         self._between = cache(lambda up, down: self._links.within(capture.attention_between(up, down)))
 
     @cached_property
@@ -128,17 +129,20 @@ class Sampler:
                 window, bool(self.windows.heldout[window]), sources, read, (int(keys[first]), int(queries[first]))
             )
 
+    def _find_unrelated(self, source: Dictionary, target: Node, positions: Positions) -> Array:
+        upstream, downs = self._firings(source), self.tokens(target)
+        if positions == "attention":
+            links = self._between(source.site, target.site)
+            downs = np.unique(links.key[np.isin(links.query, downs, kind="table")])
+        cofirings = np.bincount(upstream.by_token[downs].indices, minlength=len(upstream.counts))
+        return non_partners(upstream.counts, cofirings, len(downs), len(self._token_index))
+
     def controls(
         self, edge: Edge, n: int, rng: np.random.Generator, reserve: np.random.Generator | None = None
     ) -> list[int]:
         """Upstream features that fire about as often as the edge's, and are no partners of its target. With a stream
         for a reserve, that follows them up to the most nulls, and is matched more loosely."""
-        upstream, downs = self._firings(edge.up.sae), self.tokens(edge.down)
-        if edge.positions == "attention":
-            links = self._between(edge.up.site, edge.down.site)
-            downs = np.unique(links.key[np.isin(links.query, downs, kind="table")])
-        cofirings = np.bincount(upstream.by_token[downs].indices, minlength=len(upstream.counts))
-        allowed = non_partners(upstream.counts, cofirings, len(downs), len(self._token_index))
+        upstream, allowed = self._firings(edge.up.sae), self._unrelated(edge.up.sae, edge.down, edge.positions).copy()
         allowed[list(edge.up.indices)] = False
         support = len(self.tokens(edge.up))
         first = draw_matched(upstream.counts, allowed, support, n, rng)

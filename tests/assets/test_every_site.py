@@ -48,6 +48,12 @@ def test_a_planted_transcoders_edges_in_and_out_validate_and_decoys_do_not(agent
     assert {*wired, *decoys} <= set(found)
     assert not [pair for pair in found if pair[0].startswith(after) and pair[1].startswith(one)]
 
+    look = {"model_id": agent.call("list_assets", kind="model")["assets"][0]["id"], "prompt": "w0c w1a w0b"}
+    look["nodes"] = [f"{one}:0", one.replace("feature", "error")]
+    clean, edited = (agent.job("inspect_prompt", **look, edits=own)["nodes"] for own in (None, [f"{one}:0"]))
+    assert (max(clean[0]["values"]) > 1, max(edited[0]["values"])) == (True, 0)
+    assert edited[1]["values"] == pytest.approx(clean[1]["values"], abs=1e-3)
+
     agent.job("run_attribution_pass", run_id=run_id)
     found = all_candidates(agent, run_id)
     assert [found[pair]["rung"] for pair in [*wired, *decoys]] == [1] * len(wired) + [0] * len(decoys)

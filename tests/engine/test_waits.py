@@ -18,11 +18,11 @@ GROWTH = 4
 SLACK = 9
 """A batch more, or the one decomposition of each further component."""
 MOST_WAITS = {
-    "training": 100,
+    "training": 30,
     "capture": 100,
     "attribution": 5,
     "validation": 5,
-    "validation_across_positions": 10,
+    "validation_across_positions": 5,
     "faithfulness": 10,
     "behavior": 10,
     "trace": 140,
@@ -41,20 +41,21 @@ class Lab:
     """Each method is a stage, with `n` times its usual rows, variants or edges."""
 
     def __init__(self, agent, plain):
-        self.job, self.plain = agent.job, plain
+        self.call, self.job, self.plain = agent.call, agent.job, plain
         self.model_id = agent.call("list_assets", kind="model")["assets"][0]["id"]
         self.run_id = agent.call("get_discovery_results")["runs"][0]["run_id"]
         self.request = agent.call("list_circuit_captures")["captures"][0]["arguments"]
         self.job("validate_circuit_edges", run_id=self.run_id, k=3, ordering="attr")
         self.circuit_id = agent.call("build_circuit_from_discovery", run_id=self.run_id, name="Built")["id"]
         linked = self.job("start_circuit_capture", **self.request | {"attention_capture": {}})["capture_run_id"]
-        self.across_id = agent.discover(linked, positions="attention", s_min=5, fdr_q=1)
+        self.across_id = agent.discover(linked, positions="attention", s_min=5, fdr_q=0.99)
         self.behavior_id = self.behavior(GROWTH + 1)["behavior_id"]
         self.trace_id = self.job("trace_behavior", behavior_id=self.behavior_id, refine=False, tolerance=0.01)["run_id"]
 
     def training(self, n):
         data = {"model_id": self.model_id, "dataset_id": self.request["dataset_id"]}
-        self.job("train_sae", **data, layers=[0], max_tokens=1000 * n, steps=10 * n)
+        (trained,) = self.job("train_sae", **data, layers=[0], max_tokens=1000 * n, steps=10)["saes"]
+        self.call("delete_asset", id=trained["sae_id"])
 
     def capture(self, n):
         self.job("start_circuit_capture", **self.request | {"sample_cap": 40 * n, "attention_capture": {}})

@@ -82,6 +82,10 @@ class WatchedPass:
         activation, coordinates = self._seen[node.site], self._runner.coordinates
         if node.is_unit:
             return self._features(node.sae)[:, list(node.indices)].amax(-1)
+        if node.kind == "error" and node.site.mlp_input:  # Else it would hold what the edits of features changed.
+            sae = self._runner.saes[node.sae]
+            change = self._features(node.sae) - sae.activations(activation)
+            activation = activation - sae.decoded(activation, change, slice(None))
         values = coordinates.read([node], activation)[node]
         if node.kind == "neuron":
             return values[:, 0]
