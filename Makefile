@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/mistudio-mcp demo $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 bench: install
 	$(BIN)/python -m tools.bench $(ARGS)

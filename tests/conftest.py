@@ -6,7 +6,7 @@ from types import SimpleNamespace
 # Before any hub client is imported: no test reaches the network.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TQDM_DISABLE"] = "1"
-os.environ["OMP_NUM_THREADS"] = "1"  # The models are tiny, and the tests run in two processes.
+os.environ["OMP_NUM_THREADS"] = "1"  # The models are tiny, and the tests run in several processes.
 
 import pytest
 from huggingface_hub import constants

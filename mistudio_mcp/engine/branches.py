@@ -22,7 +22,7 @@ from transformers import DynamicCache
 
 from mistudio_mcp.engine.edits import Editor, Variant
 from mistudio_mcp.engine.model import Hooks, agree
-from mistudio_mcp.engine.runner import Runner
+from mistudio_mcp.engine.runner import SHARED_PER_COMPUTED, Runner
 from mistudio_mcp.engine.splicing import Cells, in_cells, replace_forward, rows_of_cache
 from mistudio_mcp.errors import is_out_of_memory
 from mistudio_mcp.graph.sites import EMBEDDINGS, Site
@@ -137,7 +137,8 @@ class Trunk:
         """One row for each reading: by stem, then by branch, then by position. `reduce` makes those rows from some
         readings' stems and activations."""
         tables = _Stems(stems, [self._computed(route, stem) for stem in stems], self._cache is not None)
-        sizes = (tables.rows[:, 2] * tables.length[tables.rows[:, 0]]).tolist()
+        stem, _, count = tables.rows.T
+        sizes = np.maximum(count * tables.length[stem], tables.reach[stem] // SHARED_PER_COMPUTED).tolist()
         parts = self._runner.in_batches(sizes, lambda rows: self._run(route, tables, rows, edits_for, reduce))
         numbers, readings = map(torch.cat, zip(*parts, strict=True))
         return readings[numbers.argsort()]
@@ -206,13 +207,13 @@ class Trunk:
 def can_share_rows(runner: Runner, length: int) -> bool:
     """Whether unedited branches equal their trunk, on a prompt of this length and in the widest row that it makes."""
     model, last = runner.model, length - 1
-    if not model.can_share_prefixes:
+    if not model.can_share_prefixes or length + max(length, ROW_TOKENS) > model.most_keys:
         return False
     tokens, route = (
         torch.arange(length, device=model.device)[None] % len(model.tokenizer),
         (EMBEDDINGS, model.last_site),
     )
-    stems = [Stem(0, [first], [last], 2) for first in (0, last // 2, last)]
+    stems = [Stem(0, [first], [last], 2) for first in (min(1, last), last // 2, last)]
     try:
         trunk = Trunk(runner, tokens, [route], [], shares_rows=True)
         return agree(trunk.branch(route, stems, lambda _: [], lambda _, read: read), trunk.values[route[1]][0, last:])

@@ -1,5 +1,6 @@
 """A language model behind transformer-lens, reduced to one operation: run a range of blocks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -73,6 +74,9 @@ class LanguageModel:
         rope = getattr(self._network.config.get_text_config(), "rope_parameters", None) or {}
         self.can_share_prefixes = rope.get("rope_type") != "longrope" and self._shares_prefixes(tokens, residuals)
         """False where keys depend on the length to come, or a block keeps more than them, as a recurrent one does."""
+        is_local = "local" in getattr(self._network.config, "attention_layers", ())
+        self.most_keys: float = self._network.config.window_size if is_local else math.inf
+        """GPT-Neo cuts its window by a key's place in the row, whatever its position and the mask are."""
         self._learn_if_heads_are_separable(tokens)
         for block in self.blocks:
             block.hook_out.register_forward_hook(_stop_if_cancelled)

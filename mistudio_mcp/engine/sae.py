@@ -20,6 +20,7 @@ TRANSCODERS = tuple(f"{kind}{skip}transcoder" for kind in ("", "jumprelu_", "top
 ARCHITECTURES = ("standard", "gated", "jumprelu", "topk", *TRANSCODERS)
 NORMALIZATIONS = ("none", "layer_norm", "constant_norm_rescale")
 TOP_GROUP = 16
+ENCODED_TOGETHER = 2048
 OUTLIER_FACTOR = 5.0
 
 
@@ -108,6 +109,11 @@ class SaeAdapter:
 
     def activations_of(self, residual: Tensor, features: Tensor) -> Tensor:
         """Of other features for each token: [tokens, width] and [tokens, n] give [tokens, n]."""
+        return torch.cat(
+            list(map(self._activations_of, residual.split(ENCODED_TOGETHER), features.split(ENCODED_TOGETHER)))
+        )
+
+    def _activations_of(self, residual: Tensor, features: Tensor) -> Tensor:
         if not self._is_topk:
             return self.activations(residual).gather(1, features)
         scores = self._scores(residual)

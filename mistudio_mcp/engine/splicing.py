@@ -34,10 +34,10 @@ def rows_of_cache(cache: DynamicCache, rows: Tensor, computed: range, length: in
     counts."""
     forked: Any = fork(cache)
     for number, layer in enumerate(forked.layers):
-        kept = slice(None) if number in computed else slice(1)
-        layer.keys, layer.values = (
-            part[:, kept, :length, kept].index_select(0, rows.to(part.device)) for part in (layer.keys, layer.values)
-        )
+        # A skipped block adds its placeholders on the model's first device, which need not be its own.
+        kept, device = (slice(None), layer.keys.device) if number in computed else (slice(1), rows.device)
+        parts = (part[:, kept, :length, kept].to(device) for part in (layer.keys, layer.values))
+        layer.keys, layer.values = (part.index_select(0, rows.to(device)) for part in parts)
     return cast(DynamicCache, forked)
 
 

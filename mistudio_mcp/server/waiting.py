@@ -18,7 +18,7 @@ from mistudio_mcp.server.tool import ADDS, Call, Tool
 from mistudio_mcp.settings import Category
 
 CALL_SECONDS = 40
-POLL_SECONDS = (0.02, 0.25)
+POLL_SECONDS = (0.01, 0.25)
 
 R = TypeVar("R")
 
@@ -75,7 +75,7 @@ async def wait_for(context: Call, task: Task, seconds: float) -> Task:
         if task.progress > reported:  # The protocol wants each notification to show an increase.
             await context.report_progress(reported := task.progress, task.message)
         await anyio.sleep(min(pause, left))
-        pause = min(1.5 * pause, POLL_SECONDS[1])
+        pause = min(1.2 * pause, POLL_SECONDS[1])
         task = await run_sync(context.executor.tasks.get, task.id)
     return task
 

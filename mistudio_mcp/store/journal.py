@@ -21,7 +21,7 @@ class Journal:
         """`key` must change with all that the parts depend on. Journals that nobody has gone on with are removed."""
         self._folder = journals / key
         for other in journals.glob("*"):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 if time.time() - other.stat().st_mtime > KEPT_SECONDS:
                     shutil.rmtree(other)
         self.parts: dict[str, Array] = {}

@@ -6,6 +6,7 @@ otherwise be subtracted twice.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 
 import torch
@@ -20,7 +21,7 @@ from mistudio_mcp.experiments.circuits import AblatedSae, CircuitDesign
 from mistudio_mcp.graph.nodes import Dictionary
 from mistudio_mcp.graph.sites import Site
 from mistudio_mcp.schema import Json, Progress
-from mistudio_mcp.validation.readings import Reading
+from mistudio_mcp.validation.readings import Reading, Readings
 
 OUTPUT_CONTROLS = 4
 
@@ -29,15 +30,15 @@ Masks = dict[Dictionary, dict[str, Tensor]]
 
 
 @torch.no_grad()
-def ablate(runner: Runner, design: CircuitDesign, readings: Sequence[Reading], progress: Progress) -> list[Json]:
+def ablate(runner: Runner, design: CircuitDesign, readings: Readings, progress: Progress) -> list[Json]:
     """Per prompt: the fields of `Outcomes`, each top unit's part in two of them, and the shifts of the output."""
     masks, results = (
         {sae.dictionary: _masks(runner, design, sae, readings) for sae in design.ablated},
         dict[int, Json](),
     )
-    for reading in readings:
-        results.update(zip(reading.numbers, _measure(runner, design, masks, reading), strict=True))
-        progress(len(results) / sum(len(own.numbers) for own in readings))
+    for part in readings.each(runner, design, partial(_measure, runner, design, masks)):
+        results |= part
+        progress(len(results) / len(readings.sizes))
     return [results[number] for number in range(len(results))]
 
 
@@ -50,12 +51,15 @@ def _streams(runner: Runner, reading: Reading, sites: Sequence[Site], edits: Var
     return streams
 
 
-def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, readings: Sequence[Reading]) -> dict[str, Tensor]:
+def _masks(runner: Runner, design: CircuitDesign, sae: AblatedSae, readings: Readings) -> dict[str, Tensor]:
     """Where a number of non-members is given, those with the most activation on the prompts are taken."""
     adapter, site = runner.saes[sae.dictionary], sae.dictionary.site
-    mass = adapter.decoder.new_zeros(adapter.n_features)
-    for reading in readings if design.k_nonmembers or design.ablate_all_n else ():
-        mass += adapter.activations(_streams(runner, reading, [site])[site][reading.ablated]).sum(0)
+
+    def total(reading: Reading) -> Tensor:
+        return adapter.activations(_streams(runner, reading, [site])[site][reading.ablated]).sum(0)
+
+    totals = readings.each(runner, design, total) if design.k_nonmembers or design.ablate_all_n else ()
+    mass = sum(totals, adapter.decoder.new_zeros(adapter.n_features))
     members = torch.zeros_like(mass, dtype=torch.bool)
     members[sae.members] = True
     rank = mass.masked_fill(members, -1).argsort(descending=True, stable=True).argsort()
@@ -87,7 +91,7 @@ def _stand_ins(runner: Runner, design: CircuitDesign, reading: Reading, run: Var
     return [list(edits) for edits in zip(*by_sae, strict=True)]
 
 
-def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Reading) -> list[Json]:
+def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Reading) -> dict[int, Json]:
     everything, members, nonmembers, both = (
         _removing(masks, n, reading) for n in ("all", "members", "nonmembers", "both")
     )
@@ -99,10 +103,10 @@ def _measure(runner: Runner, design: CircuitDesign, masks: Masks, reading: Readi
     dithered = [[Edit(first, reading.ablated, "add", change)] for change in noise]
     parts = reading.measure(runner, [everything, members, *without_controls, *alone, *dithered])
     shifts = _output_shifts(runner, reading, [members, *without_controls[:OUTPUT_CONTROLS]])
-    return [
-        _outcomes(own, len(without_controls), bool(alone)) | {"output_kl": kl}
-        for own, kl in zip(parts, shifts, strict=True)
-    ]
+    return {
+        number: _outcomes(own, len(without_controls), bool(alone)) | {"output_kl": shift}
+        for number, own, shift in zip(reading.numbers, parts, shifts, strict=True)
+    }
 
 
 def _outcomes(parts: Tensor, n_controls: int, with_sufficiency: bool) -> Json:

@@ -62,7 +62,7 @@ class Assay:
             return MadeNull(seed, number)
         rng = np.random.default_rng([seed, number])
         chosen = tuple(features[n] for n in rng.choice(len(features), COMBINED, replace=False))
-        return MadeNull(seed, number, chosen, tuple(rng.normal(size=COMBINED)))
+        return MadeNull(seed, number, chosen, tuple(rng.normal(size=COMBINED).tolist()))
 
     def measurements(self, readings: Array, n_tokens: Array, earlier: Measurements | None) -> Measurements:
         """From the rows that `suppress` gives for its prompts."""

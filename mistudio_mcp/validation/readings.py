@@ -1,10 +1,11 @@
 """What a faithfulness test reads: the circuit's top members on prompts from a capture, or a behaviour."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ from mistudio_mcp.graph.sites import Site
 COPIES_AN_SAE = 8
 """A group of prompts would fill a batch if it were copied so often for each SAE. That bounds the edits in memory."""
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -44,13 +47,18 @@ class Reading:
         return torch.stack(list(map(self.parts, runner.read(self.prompts, variants))), 1).cpu().double()
 
 
-def _in_groups(
-    runner: Runner, design: CircuitDesign, sizes: Sequence[int], make: Callable[[list[int]], Reading]
-) -> list[Reading]:
-    return list(runner.in_batches([size * COPIES_AN_SAE * len(design.ablated) for size in sizes], make))
+@dataclass(frozen=True)
+class Readings:
+    sizes: Sequence[int]
+    """Each prompt's tokens."""
+    group: Callable[[list[int]], Reading]
+
+    def each(self, runner: Runner, design: CircuitDesign, work: Callable[[Reading], T]) -> Iterator[T]:
+        sizes = [size * COPIES_AN_SAE * len(design.ablated) for size in self.sizes]
+        return runner.in_batches(sizes, lambda numbers: work(self.group(numbers)))
 
 
-def top_members(runner: Runner, design: CircuitDesign, prompts: Sequence[CircuitPrompt]) -> list[Reading]:
+def top_members(runner: Runner, design: CircuitDesign, prompts: Sequence[CircuitPrompt]) -> Readings:
     """Each unit summed over the tokens where it fired."""
     units, device = design.top_units, runner.model.device
     starts = runner.starts([prompt.tokens for prompt in prompts], design.ablated[0].dictionary.site)
@@ -69,7 +77,7 @@ def top_members(runner: Runner, design: CircuitDesign, prompts: Sequence[Circuit
         run = Prompts([prompt.tokens for prompt in own], units[0].site, read, known_from([starts[n] for n in numbers]))
         return Reading(numbers, run, ablated.bool(), partial(totals, of_prompt.T[:, None] * fired.T))
 
-    return _in_groups(runner, design, [len(prompt.tokens) for prompt in prompts], reading)
+    return Readings([len(prompt.tokens) for prompt in prompts], reading)
 
 
 def ordinary_tokens(own: Activations, saes: Sequence[Dictionary]) -> Tensor:
@@ -78,7 +86,7 @@ def ordinary_tokens(own: Activations, saes: Sequence[Dictionary]) -> Tensor:
     return torch.stack([own.ordinary(sae.site) for sae in saes]).all(0)
 
 
-def behavior_examples(runner: Runner, design: CircuitDesign, behavior: Behavior) -> list[Reading]:
+def behavior_examples(runner: Runner, design: CircuitDesign, behavior: Behavior) -> Readings:
     """A log-probability counts from a uniform guess."""
     experiment = BehaviorExperiment(runner, behavior, design.ablation, design.seed)
     own, saes = experiment.own, [sae.dictionary for sae in design.ablated]
@@ -99,4 +107,4 @@ def behavior_examples(runner: Runner, design: CircuitDesign, behavior: Behavior)
         own_donors = {sae: values[cells] for sae, values in donors.items()}
         return Reading(numbers, run, ordinary[cells], partial(score, readout), own_donors)
 
-    return _in_groups(runner, design, own.scorer.prompts.sizes, reading)
+    return Readings(own.scorer.prompts.sizes, reading)

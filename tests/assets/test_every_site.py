@@ -50,7 +50,8 @@ def test_a_planted_transcoders_edges_in_and_out_validate_and_decoys_do_not(agent
 
     look = {"model_id": agent.call("list_assets", kind="model")["assets"][0]["id"], "prompt": "w0c w1a w0b"}
     look["nodes"] = [f"{one}:0", one.replace("feature", "error")]
-    clean, edited = (agent.job("inspect_prompt", **look, edits=own)["nodes"] for own in (None, [f"{one}:0"]))
+    seen = agent.job("inspect_prompt", **look, edits=[f"{one}:0"])
+    clean, edited = seen["nodes"], seen["edited"]["nodes"]
     assert (max(clean[0]["values"]) > 1, max(edited[0]["values"])) == (True, 0)
     assert edited[1]["values"] == pytest.approx(clean[1]["values"], abs=1e-3)
 

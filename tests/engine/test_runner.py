@@ -140,3 +140,18 @@ def test_the_unembedding_may_lie_on_another_device_than_the_final_norm(files):
         torch.empty(len(planted.VOCABULARY), planted.D_MODEL, device="meta")
     )
     assert model.unembedding([4, 5]).shape == (2, planted.D_MODEL)
+
+
+def test_an_outer_batch_is_halved_when_one_row_within_it_finds_no_room(models):
+    runner, tried = Runner(models[0]), []
+
+    def outer(indices):
+        def inner(_):
+            if len(indices) > 2:
+                raise MemoryError
+
+        tried.append(len(indices))
+        return list(runner.in_batches([10], inner))
+
+    assert len(list(runner.in_batches([10] * 8, outer))) == 4
+    assert tried == [8, 4, 2, 2, 2, 2]

@@ -121,6 +121,8 @@ def test_sigkill_at_random_moments_loses_nothing(undisturbed, tmp_path, files, m
             __name__,
             *(f"mistudio_mcp.{kind.run.partition(':')[0]}" for kind in registry.JOBS.values()),
             "mistudio_mcp.engine.residents",
+            "mistudio_mcp.discovery.mining.run",
+            "tests.support.preloaded",
         ]
     )
 

@@ -57,8 +57,8 @@ TOOLS = [
     quick_tool(
         "cancel_task",
         "Cancel a job",
-        "Stop a queued or running job and discard its unfinished work. A cancelled capture keeps its "
-        "finished shards and resumes when called again. A job that has ended stays as it is.",
+        "Stop a queued or running job and discard its unfinished work. A cancelled capture or corpus "
+        "validation resumes when called again. A job that has ended stays as it is.",
         cancel_task,
         hints(destructive=True),
         CORE,
