@@ -179,7 +179,7 @@ class Runner:
             except (RuntimeError, MemoryError) as error:
                 self._halve_batches(error, len(indices), length)
             except Refusal as refusal:  # From batches within this one, for which its own tensors left no room.
-                if not isinstance(inner := refusal.__cause__, Exception) or not is_out_of_memory(inner):
+                if not isinstance(inner := refusal.__context__, Exception) or not is_out_of_memory(inner):
                     raise
                 traceback.clear_frames(refusal.__traceback__)
                 self._halve_batches(inner, len(indices), length)
