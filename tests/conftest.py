@@ -1,6 +1,8 @@
 import gc
+import json
 import os
 import shutil
+from functools import cache
 from types import SimpleNamespace
 
 # Before any hub client is imported: no test reaches the network.
@@ -11,9 +13,11 @@ os.environ["OMP_NUM_THREADS"] = "1"  # The models are tiny, and the tests run in
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
+from jsonschema import Draft202012Validator
 
 pytest.register_assert_rewrite("tests.support.agent")
 
+from mistudio_mcp.engine import residents  # noqa: E402
 from tests.support import planted  # noqa: E402
 from tests.support.agent import in_process  # noqa: E402
 
@@ -28,15 +32,29 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def schemas_checked_once():
+    """Each new client checks every output schema against the meta-schema, which takes longer than most calls."""
+    check = cache(lambda text, own=Draft202012Validator.check_schema: own(json.loads(text)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Draft202012Validator, "check_schema", lambda schema: check(json.dumps(schema)))
+        yield
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """The planted model, its three SAEs and a corpus. Tests don't change them."""
     root = tmp_path_factory.mktemp("planted")
     planted.save_planted_model(root / "model")
     saes = [planted.save_planted_sae(root / f"sae{layer}", layer) for layer in range(3)]
-    return SimpleNamespace(
-        root=root, model=root / "model", saes=saes, texts=planted.corpus(400, extra=["HUGE", "<sep>"])
-    )
+    load, load_once = residents.LanguageModel, cache(residents.LanguageModel)
+    with pytest.MonkeyPatch.context() as patch:  # Hundreds of servers in this process would each load the model.
+        patch.setattr(
+            residents, "LanguageModel", lambda at, *rest: (load_once if at == root / "model" else load)(at, *rest)
+        )
+        yield SimpleNamespace(
+            root=root, model=root / "model", saes=saes, texts=planted.corpus(400, extra=["HUGE", "<sep>"])
+        )
 
 
 @pytest.fixture

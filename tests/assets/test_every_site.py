@@ -141,7 +141,9 @@ def test_every_kind_of_dictionary_goes_through_every_stage(tmp_path, family):
         ]
         behavior = {"behavior_id": agent.job("define_behavior", **model, name="b", examples=examples)["behavior_id"]}
         traced = [sae_id for site, sae_id in saes.items() if site != "mlp"]  # The transcoder stands for that MLP.
-        trace = agent.job("trace_behavior", **behavior, basis="features", sae_ids=traced, max_edges=12)
+        trace = agent.job(
+            "trace_behavior", **behavior, basis="features", sae_ids=traced, max_edges=12, refine=family == "gpt2"
+        )
         assert 0 < trace["n_edges"] <= 12
         agent.job("validate_circuit_edges", run_id=trace["run_id"])
         built = agent.call("build_circuit_from_discovery", run_id=trace["run_id"], name="traced")["id"]
