@@ -1,6 +1,6 @@
 """Measures capture and discovery at ten times the size. Each figure comes from a fresh process.
 
-python -m tools.bench.scale [capture] [discovery] [wide]
+python -m tools.bench.scale [capture] [wide]
 """
 
 import multiprocessing
@@ -45,7 +45,6 @@ def in_new_process(function: object, *arguments: object) -> object:
 
 CASES = {
     "capture": [("start_circuit_capture", times * DOCUMENTS, None, 3) for times in (1, 10)],
-    "discovery": [("run_circuit_discovery", times * DOCUMENTS, 4096, 3) for times in (1, 10)],
     "wide": [("run_circuit_discovery", 10 * DOCUMENTS, 65_536, 2)],
 }
 
