@@ -21,10 +21,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mistudio_mcp.engine.edits import Editor, Variant
-from mistudio_mcp.engine.model import Hooks, agree
+from mistudio_mcp.engine.model import Hooks, agree, holds
 from mistudio_mcp.engine.runner import SHARED_PER_COMPUTED, Runner
 from mistudio_mcp.engine.splicing import Cells, in_cells, replace_forward, rows_of_cache
-from mistudio_mcp.errors import is_out_of_memory
 from mistudio_mcp.graph.sites import EMBEDDINGS, Site
 from mistudio_mcp.schema import Array
 
@@ -214,10 +213,9 @@ def can_share_rows(runner: Runner, length: int) -> bool:
         (EMBEDDINGS, model.last_site),
     )
     stems = [Stem(0, [first], [last], 2) for first in (min(1, last), last // 2, last)]
-    try:
+
+    def branches_agree() -> bool:
         trunk = Trunk(runner, tokens, [route], [], shares_rows=True)
         return agree(trunk.branch(route, stems, lambda _: [], lambda _, read: read), trunk.values[route[1]][0, last:])
-    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        return False
+
+    return holds(branches_agree)

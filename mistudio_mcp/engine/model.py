@@ -1,7 +1,7 @@
 """A language model behind transformer-lens, reduced to one operation: run a range of blocks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -342,12 +342,7 @@ class LanguageModel:
                 output = self.run(tokens[:, part], last, {}, resume=(start, residuals[start][:, part]), cache=cache)
             return agree(output, residuals[last][:, half:])
 
-        try:
-            return works_from(0) and works_from(max(0, last - 1))
-        except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            return False
+        return holds(lambda: works_from(0) and works_from(max(0, last - 1)))
 
 
 def site_of(place: Site | Inlet | Node | Dictionary) -> Site:
@@ -377,6 +372,16 @@ def _through_hooks(hooks: Sequence[Mapping[Point, Hook]], has_ports: bool, strea
 
     ports = PORT_POINTS if has_ports else (None,)
     return torch.stack([read(own, port) for port in ports for own in hooks]).view(len(ports), -1, *stream.shape)
+
+
+def holds(probe: Callable[[], bool]) -> bool:
+    """False too if the architecture cannot run the probe at all."""
+    try:
+        return probe()
+    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
 
 
 def agree(output: Tensor, expected: Tensor) -> bool:

@@ -118,6 +118,7 @@ class _Suppression:
         sources, kept = zip(*((t.design.up.indices, t.design.kept_activations) for t in trials), strict=True)
         units = (self._table(own)[self._trial_of_cell] for own in (sources, [[1] * len(own) for own in kept], kept))
         self._contribution = source.contribution(self._fired, *units)
+        self._norms = self._contribution.norm(dim=-1, keepdim=True)
         noise = dithers(self._fired, self._model.dtype)
         self._own = torch.stack([torch.zeros_like(self._fired), self._contribution, *noise])
 
@@ -137,9 +138,8 @@ class _Suppression:
         return is_held.repeat_interleave(self._model.width_at(Site(layer, "z")) // n_heads, 1).float()
 
     def _edits(self, batch: BranchBatch) -> list[Edit]:
-        norms = self._contribution.norm(dim=-1, keepdim=True)[batch.edited_cell]
         own = self._own[self._own_of[batch.branch], batch.edited_cell]
-        change = own.addcmul_(norms, self._directions[self._null_of[batch.branch]])
+        change = own.addcmul_(self._norms[batch.edited_cell], self._directions[self._null_of[batch.branch]])
         edits, everywhere = [Edit(self._route[0], -batch.is_edited.float(), "add", change)], torch.ones_like(batch.row)
         for layer, columns in self._held.items():
             site, is_held = _holding(layer, self._route[1]), columns[self._held_of[batch.branch]]

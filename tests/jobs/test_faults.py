@@ -20,7 +20,7 @@ from mistudio_mcp.capture import plan
 from mistudio_mcp.jobs.executor import Executor
 from mistudio_mcp.jobs.job import Job
 from mistudio_mcp.jobs.tasks import Tasks
-from mistudio_mcp.server.tools import TOOLS
+from mistudio_mcp.server.tools import BY_NAME
 from mistudio_mcp.server.waiting import without_waiting
 from mistudio_mcp.store.workspace import Workspace
 from tests.support.agent import in_process
@@ -108,7 +108,7 @@ def doomed_server(home, readable, tool, arguments, moment):
     plan.SHARD_TOKENS, calls = SHARD_TOKENS, itertools.count()
     on_each_call(lambda: next(calls) == moment and os.kill(os.getpid(), signal.SIGKILL))
     executor = Executor(Workspace(home, [readable]), "cpu")
-    task = registry.submit(executor, tool, without_waiting(next(t for t in TOOLS if t.name == tool).parse(arguments)))
+    task = registry.submit(executor, tool, without_waiting(BY_NAME[tool].parse(arguments)))
     eventually(lambda: not executor.tasks.get(task.id).active)
     os.kill(os.getpid(), signal.SIGKILL)
 

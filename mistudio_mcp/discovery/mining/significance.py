@@ -105,7 +105,7 @@ def mine(discovery: Partition, options: MiningOptions, progress: Progress = lamb
         parts.append(part)
     audit, table = _audit(discovery, _joined(samples), options.null_shuffles), _joined(parts)
     # A pair that misses the correction now has no bearing on those that survive it in the end.
-    _keep(table, np.flatnonzero(table["p_value"] <= largest_significant(table["p_value"], n_eligible, options.fdr_q)))
+    _keep(table, np.flatnonzero(benjamini_hochberg(table["p_value"], n_eligible) <= options.fdr_q))
     if discovery.links:
         _take_larger_p(
             table["p_value"], np.arange(len(table["up"])), discovery, table, lambda: progress(0.87), exact=False
@@ -162,11 +162,6 @@ def benjamini_hochberg(p_values: Array, n_tests: int) -> Array:
     q_values = np.empty(len(order))
     q_values[order] = np.minimum(np.minimum.accumulate(scaled[::-1])[::-1], 1)
     return q_values
-
-
-def largest_significant(p_values: Array, n_tests: int, fdr_q: float) -> float:
-    ordered = np.sort(p_values)
-    return float(ordered[ordered * n_tests / np.arange(1, len(ordered) + 1) <= fdr_q].max(initial=0))
 
 
 def _within(progress: Progress, number: int, total: int) -> Progress:
