@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/mistudio-mcp demo $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bench: install
 	$(BIN)/python -m tools.bench $(ARGS)

@@ -21,6 +21,7 @@ from mistudio_mcp.engine import residents  # noqa: E402
 from tests.support import planted  # noqa: E402
 from tests.support.agent import in_process  # noqa: E402
 
+gc.set_threshold(10_000)  # As a server does.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -1,7 +1,10 @@
 """A mined run's next step. The top of the list is mostly words carried forward and common phrases, so it leads past
 those, to the edges that compute."""
 
-from mistudio_mcp.discovery.pairs import RunView
+from collections.abc import Iterable
+from itertools import islice
+
+from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.schemas import PairFilter
 from mistudio_mcp.schema import call
 
@@ -28,11 +31,11 @@ def validation_step(run: RunView) -> str:
     """After attribution. Where it has found nothing but persistence, the two orderings are compared."""
     limits, is_across = run.record.attribution_limits, run.record.report["positions"] == "attention"
     wanted = PairFilter(edge_type=None if is_across else "computed", **limits)
-    n_supported = sum(bool(pair.attribution and pair.attribution["supported"]) for pair in run.select("coact", wanted))
-    if n_supported:
-        k = min(EDGES_TESTED, n_supported)
+    if k := _n_to_test(pair for pair in run.matching(wanted) if pair.attribution and pair.attribution["supported"]):
         return call("validate_circuit_edges", run_id=run.record.id, ordering="attr", k=k, **wanted.filters)
-    n_scored = sum(pair.attribution is not None for pair in run.select("coact", PairFilter(**limits)))
-    return call(
-        "validate_circuit_edges", run_id=run.record.id, ordering="both", k=min(EDGES_TESTED, n_scored), **limits
-    )
+    k = _n_to_test(pair for pair in run.matching(PairFilter(**limits)) if pair.attribution)
+    return call("validate_circuit_edges", run_id=run.record.id, ordering="both", k=k, **limits)
+
+
+def _n_to_test(pairs: Iterable[Pair]) -> int:
+    return len(list(islice(pairs, EDGES_TESTED)))

@@ -1,7 +1,7 @@
 """A run's surviving pairs, joined with the evidence on each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +32,7 @@ FORMAT_VERSION = 2
 _FILE = "pairs.parquet"
 _ENDS = ("up", "down")
 _ROW_GROUP = 20_000
+_CHUNK_ENDS = 100, 500
 
 
 def write_pairs(folder: Path, capture: CaptureView, columns: Columns) -> None:
@@ -107,8 +108,15 @@ class RunView:
         history = [own.about(CORPUS) for own in standings(self._workspace.catalog, claims)]
         return [Pair(*parts) for parts in zip(edges, claims, ranks.tolist(), rows, history, strict=True)]
 
+    def _on_demand(self, ranks: Array) -> Iterator[Pair]:
+        """Most callers stop after a few, and each pair costs a look at its evidence."""
+        return (pair for chunk in np.split(ranks, _CHUNK_ENDS) for pair in self._pairs(chunk))
+
+    def shortlisted(self, span: slice) -> Iterator[Pair]:
+        return self._on_demand(np.arange(self.record.n_candidates)[span])
+
     def first(self, n: int) -> list[Pair]:
-        return self._pairs(np.arange(min(n, self.record.n_candidates)))
+        return list(self.shortlisted(slice(n)))
 
     def shortlisted_or_tested(self) -> list[Pair]:
         return self._pairs(np.union1d(np.arange(self.record.n_candidates), self.record.tested_ranks).astype(int))
@@ -138,8 +146,12 @@ class RunView:
         ranks = np.flatnonzero(np.all(marks, axis=0)) if marks else np.arange(self.record.n_candidates)
         return ranks if involving else ranks[: self.record.n_candidates]
 
+    def matching(self, wanted: PairFilter, involving: Node | None = None) -> Iterator[Pair]:
+        pairs = self._on_demand(self.ranks(wanted, involving))
+        return (pair for pair in pairs if wanted.edge_type in (None, pair.type))
+
     def select(self, ordering: Ordering, wanted: PairFilter, involving: Node | None = None) -> list[Pair]:
-        pairs = [pair for pair in self._pairs(self.ranks(wanted, involving)) if wanted.edge_type in (None, pair.type)]
+        pairs = list(self.matching(wanted, involving))
         if ordering == "attr":
             self.require_attribution()
             pairs.sort(key=lambda pair: -pair.attribution["score"] if pair.attribution else math.inf)

@@ -1,7 +1,9 @@
 """Reading discovery runs."""
 
+from collections.abc import Iterable
+
 from mistudio_mcp.discovery.guidance import next_step
-from mistudio_mcp.discovery.pairs import RunView
+from mistudio_mcp.discovery.pairs import Pair, RunView
 from mistudio_mcp.discovery.schemas import DiscoveryResults, GetDiscoveryResults, Report, RunSummary
 from mistudio_mcp.discovery.tracing.view import TraceView
 from mistudio_mcp.errors import Refusal
@@ -16,12 +18,13 @@ def get_results(workspace: Workspace, arguments: GetDiscoveryResults) -> Discove
         return _of_trace(trace, arguments)
     run = RunView(workspace, workspace.catalog.get(DiscoveryRecord, arguments.run_id))
     involving = run.capture.resolve(arguments.involving) if arguments.involving else None
+    pairs: Iterable[Pair]
     if involving or arguments.filters or arguments.ordering == "attr":
-        pairs = run.select(arguments.ordering, arguments, involving)
-        total = len(pairs)
+        selected = run.select(arguments.ordering, arguments, involving)
+        pairs, total = selected[arguments.span], len(selected)
     else:
-        pairs, total = run.first(arguments.span.stop), run.record.n_candidates
-    shown, page = arguments.fit(map(run.describe, pairs[arguments.span]), total)
+        pairs, total = run.shortlisted(arguments.span), run.record.n_candidates
+    shown, page = arguments.fit(map(run.describe, pairs), total)
     if not arguments.include_candidates:
         shown, page = [], {"total": total}
     return DiscoveryResults(

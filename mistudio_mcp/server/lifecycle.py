@@ -1,5 +1,6 @@
 """Starting and stopping the executor around a transport."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ SHUTDOWN_SECONDS = 1.0
 def prepare_environment() -> None:
     """Before torch is imported."""
     os.environ.setdefault("TQDM_DISABLE", "1")  # Libraries' progress bars would flood the client's log.
+    gc.set_threshold(10_000)  # At Python's 700, collecting is a quarter of the time that importing torch takes.
     if "OMP_WAIT_POLICY" not in os.environ:
         # torch's threads spin while they wait for each other, which on shared cores doubles their CPU time.
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 
+import dask
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +13,7 @@ from distributed import Client, LocalCluster
 
 from mistudio_mcp.capture import plan, remote
 from tests.support.agent import in_process
+from tests.support.servers import fork_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Sending large graph")
 
@@ -32,7 +34,11 @@ def cluster(tmp_path_factory):
         "dashboard_address": None,
         "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     }
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as own, Client(own, set_as_default=False) as client:
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": fork_server().get_start_method()}),
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as own,
+        Client(own, set_as_default=False) as client,
+    ):
         client.run(on_another_machine, tmp_path_factory.getbasetemp())
         yield client
 

@@ -1,4 +1,4 @@
-"""Branches, which share a trunk and rows, against one whole pass each."""
+"""Branches, which share a trunk and rows, against a whole prompt each."""
 
 import numpy as np
 import pytest
@@ -65,9 +65,9 @@ def test_branches_equal_whole_passes(tmp_path, monkeypatch, family):
         def edits(batch, up=up, changes=changes):
             return [Edit(up, batch.is_edited, "add", changes[batch.branch, batch.position])]
 
-        expected = []
-        for stem, change in zip((own for own in stems for _ in range(own.n_branches)), changes, strict=True):
-            own = change * torch.isin(torch.arange(LENGTH), torch.tensor(stem.edited))[:, None]
-            expected.append(model.run(tokens[stem.row][None], down, {up: own.add})[0, stem.read])
+        by_branch = [stem for stem in stems for _ in range(stem.n_branches)]
+        is_edited = torch.tensor([[at in stem.edited for at in range(LENGTH)] for stem in by_branch])
+        whole = model.run(tokens[[stem.row for stem in by_branch]], down, {up: (changes * is_edited[..., None]).add})
+        expected = [output[stem.read] for stem, output in zip(by_branch, whole, strict=True)]
         found = trunk.branch((up, down), stems, edits, lambda _, read: read)
         assert torch.allclose(found, torch.cat(expected), atol=2e-4), (up, down)

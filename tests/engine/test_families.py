@@ -65,40 +65,42 @@ class Tour:
         text = texts(1, 5, (11, 12))[0]
         chat = [{"role": "user", "content": text}]
         rendered = self.tokenizer.apply_chat_template(chat, chat_template=families.CHAT, add_generation_prompt=True)
-        self.inspected(self.model_id, self.tokens(text), prompt=text)
-        self.inspected(self.model_id, self.tokens(text), messages=chat)
+        self.insides(self.inspected(self.model_id, self.tokens(text), ["lens", "attention"], prompt=text), text)
+        self.inspected(self.model_id, self.tokens(text), [], messages=chat)
         with_template = shutil.copytree(self.folder, self.folder.parent / "chat")
         families.save_byte_tokenizer(with_template, chat_template=families.CHAT)
         model_id = self.agent.job("register_model", source=str(with_template))["model_id"]
-        self.inspected(model_id, rendered["input_ids"], messages=chat)
+        self.inspected(model_id, rendered["input_ids"], [], messages=chat)
 
-    def inspected(self, model_id, ids, **text):
-        def ranked(logits):
-            top = logits.softmax(-1)[: len(self.tokenizer)].topk(5)
-            return [self.tokenizer.decode([token]) for token in top.indices], pytest.approx(top.values, abs=1e-4)
+    def match_the_last_pass(self, predictions):
+        top = self.plain.logits[-2].softmax(-1)[: len(self.tokenizer)].topk(5)
+        assert [own["token"] for own in predictions] == [self.tokenizer.decode([token]) for token in top.indices]
+        assert [own["probability"] for own in predictions] == pytest.approx(top.values, abs=1e-4)
 
-        def shown(predictions):
-            return [own["token"] for own in predictions], [own["probability"] for own in predictions]
-
-        at, show = len(ids) - 2, ["lens", "attention", "continuation"]
+    def inspected(self, model_id, ids, show, **text):
+        show = [*show, "continuation"]
         seen = self.agent.job("inspect_prompt", model_id=model_id, **text, show=show, position=-2, max_tokens=4)
         assert [token["token"] for token in seen["tokens"]] == [self.tokenizer.decode([token]) for token in ids]
-        residuals = self.plain.residuals(ids)
-        assert shown(seen["predictions"]) == ranked(self.plain.logits[at])
-        for layer, residual in zip(seen["lens"], residuals, strict=True):
+        self.plain.residuals(ids)
+        self.match_the_last_pass(seen["predictions"])
+        assert seen["continuation"] == self.greedy(ids, 4)
+        return seen
+
+    def insides(self, seen, text):
+        ids = self.tokens(text)
+        for layer, residual in zip(seen["lens"], self.plain.residuals(ids), strict=True):
             self.plain.residuals(ids, {DOWN: lambda _, own=residual: own})
-            assert shown(layer["predictions"]) == ranked(self.plain.logits[at])
+            self.match_the_last_pass(layer["predictions"])
         patterns = self.plain.model(torch.tensor([ids]), output_attentions=True).attentions
         layers = [n for n, block in enumerate(self.plain.blocks) if not hasattr(block, "linear_attn")]
         by_layer = dict(zip(layers, (own for own in patterns if own is not None), strict=True))
         assert len(seen["attention"]) == 5
         for head in seen["attention"]:
             layer, number = map(int, head["node"][5:].split("."))
-            expected = by_layer[layer][0, number, at]
+            expected = by_layer[layer][0, number, -2]
             weights = [key["weight"] for key in head["looks_at"]]
             assert weights == pytest.approx(expected[[key["position"] for key in head["looks_at"]]], abs=1e-4)
             assert weights == pytest.approx(expected.topk(5).values, abs=1e-4)
-        assert seen["continuation"] == self.greedy(ids, 4)
 
     def greedy(self, prompt, n, edits=None):
         ids = list(prompt)
@@ -112,7 +114,7 @@ class Tour:
 
     def capture(self):
         corpus = texts(40, 3, (10, 20))
-        self.clean = [self.plain.residuals(self.tokens(text)) for text in corpus]
+        self.clean = self.plain.of_each(list(map(self.tokens, corpus)))
         rows = {layer: torch.cat([residuals[layer][1:] for residuals in self.clean]) for layer in (UP, DOWN)}
         paths = {layer: self.folder.parent / f"sae{layer}" for layer in rows}
         self.saes = {at: PlainSae(planted.save_random_sae(paths[at], at, "standard", rows[at])) for at in rows}

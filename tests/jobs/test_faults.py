@@ -1,7 +1,6 @@
 """Kills, cancels and full disks in every kind of job. Afterwards the results equal an undisturbed run's."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import shutil
@@ -26,7 +25,7 @@ from mistudio_mcp.store.workspace import Workspace
 from tests.support.agent import in_process
 from tests.support.captures import capture_of, tables
 from tests.support.pipeline import leaves, run_every_job
-from tests.support.servers import eventually
+from tests.support.servers import eventually, fork_server
 
 SHARD_TOKENS = 2000
 KILLS = {
@@ -115,16 +114,7 @@ def doomed_server(home, readable, tool, arguments, moment):
 
 @pytest.mark.skipif(os.name != "posix", reason="It forks.")
 def test_sigkill_at_random_moments_loses_nothing(undisturbed, tmp_path, files, monkeypatch):
-    context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(
-        [
-            __name__,
-            *(f"mistudio_mcp.{kind.run.partition(':')[0]}" for kind in registry.JOBS.values()),
-            "mistudio_mcp.engine.residents",
-            "mistudio_mcp.discovery.mining.run",
-            "tests.support.preloaded",
-        ]
-    )
+    context, rng = fork_server(), random.Random(0)
 
     def kill(agent, tool, arguments, n_calls):
         for moment in sorted(rng.randrange(n_calls) for _ in range(KILLS.get(tool, 1))):

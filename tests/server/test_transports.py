@@ -10,11 +10,13 @@ import psutil
 import pytest
 from mcp import MCPError
 from mcp.client.streamable_http import streamable_http_client
+from typer.testing import CliRunner
 
+from mistudio_mcp.cli import app
 from tests.support import planted
 from tests.support.agent import connected, in_process, over_stdio, server_environment
 from tests.support.captures import capture_of, tables
-from tests.support.servers import eventually, http_server
+from tests.support.servers import eventually, http_server, serve_commands_in_process
 
 INITIALIZE = {
     "jsonrpc": "2.0",
@@ -202,17 +204,13 @@ def test_the_demo_runs_on_the_users_own_model_corpus_and_saes(tmp_path, files):
         assert expected in demo.stdout
 
 
-def test_the_demo_says_so_when_its_saes_only_carry_features_forward(tmp_path, files):
+def test_the_demo_says_so_when_its_saes_only_carry_features_forward(tmp_path, files, monkeypatch):
     corpus = planted.save_corpus(tmp_path / "corpus.jsonl", files.texts)
     before = planted.save_planted_sae(tmp_path / "sae", 0, hook_name="blocks.0.hook_resid_pre")
     options = ["--model", files.model, "--corpus", corpus, "--sae", before, "--sae", files.saes[0]]
-    demo = subprocess.run(
-        [sys.executable, "-m", "mistudio_mcp", "demo", *options],
-        env=server_environment(tmp_path / "home"),
-        capture_output=True,
-        text=True,
-    )
-    assert demo.returncode == 0, demo.stderr
+    serve_commands_in_process(monkeypatch)
+    demo = CliRunner().invoke(app, ["demo", "--home", str(tmp_path / "home"), *map(str, options)])
+    assert demo.exit_code == 0, demo.output
     assert "there is no circuit to show" in " ".join(demo.stdout.split())
     assert "Necessity" not in demo.stdout
 

@@ -19,19 +19,31 @@ class PlainModel:
 
     def residuals(self, tokens, edits=None):
         """Every block's output. `edits` maps a layer to a function of that output."""
+        of_rows = {layer: lambda rows, edit=edit: edit(rows[0])[None] for layer, edit in (edits or {}).items()}
+        seen = self.of_rows([list(tokens)], of_rows)
+        self.logits = self.logits[0]
+        return [residual[0] for residual in seen]
+
+    def of_rows(self, rows, edits=None):
+        """The same, for prompts of one length."""
         seen = []
 
         def hook(_module, _inputs, output):
-            residual = (output if torch.is_tensor(output) else output[0])[0]
-            residual = (edits or {}).get(len(seen), lambda x: x)(residual)
+            residual = (edits or {}).get(len(seen), lambda x: x)(output if torch.is_tensor(output) else output[0])
             seen.append(residual)
-            return residual[None] if torch.is_tensor(output) else (residual[None], *output[1:])
+            return residual if torch.is_tensor(output) else (residual, *output[1:])
 
         handles = [block.register_forward_hook(hook) for block in self.blocks]
-        self.logits = self.model(torch.tensor([list(tokens)])).logits[0]
+        self.logits = self.model(torch.tensor(rows)).logits
         for handle in handles:
             handle.remove()
         return seen
+
+    def of_each(self, prompts):
+        """`residuals` of many prompts. No token sees the padding after it."""
+        longest = max(map(len, prompts))
+        seen = self.of_rows([[*tokens, *[0] * (longest - len(tokens))] for tokens in prompts])
+        return [[residual[row, : len(tokens)] for residual in seen] for row, tokens in enumerate(prompts)]
 
 
 class PlainWrites:

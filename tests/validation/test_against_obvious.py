@@ -44,7 +44,7 @@ def world(request, tmp_path_factory):
     model = PlainModel(planted.save_random_model(root / "model", family))
     texts = planted.corpus(120)
     tokens = [[0, *map(planted.VOCABULARY.index, text.split())] for text in texts]
-    clean = [model.residuals(ids) for ids in tokens]
+    clean = model.of_each(tokens)
     residuals = {layer: torch.cat([layers[layer][1:] for layers in clean]) for layer in (UP, DOWN)}
     saes = {
         layer: PlainSae(planted.save_random_sae(root / f"sae{layer}", layer, architecture, rows, **options))
@@ -150,9 +150,9 @@ def test_effect_sizes_nulls_and_direct_share(world, baseline):
             removed = clean[UP] - up_sae.with_feature(clean[UP], u, at, left)
             controls = up_sae.sae.W_dec[edge["design"]["null_features"]]
             vectors = [removed, *(removed.norm(dim=-1, keepdim=True) * row / row.norm() for row in controls)]
-            edited = [world.model.residuals(prompt["tokens"], {UP: lambda x, v=v: x - v})[DOWN] for v in vectors]
-            states = [clean[DOWN] - removed, *edited]
-            drops.append(torch.stack([(down_sae.encode(clean[DOWN]) - down_sae.encode(x))[at, d] for x in states], 1))
+            edited = world.model.of_rows([prompt["tokens"]] * len(vectors), {UP: (-torch.stack(vectors)).add})[DOWN]
+            states = torch.stack([clean[DOWN] - removed, *edited])
+            drops.append((down_sae.encode(clean[DOWN]) - down_sae.encode(states))[:, at, d].T)
         direct, effect, *nulls = (torch.cat(drops).mean(0) / scale(world, d)).tolist()
         assert edge["effect_size"] == pytest.approx(effect, rel=2e-3, abs=1e-4)
         assert edge["null_effects"][: len(nulls)] == pytest.approx(nulls, rel=2e-3, abs=1e-4)

@@ -157,7 +157,8 @@ def test_an_edge_whose_ends_never_meet_is_not_testable_and_that_is_no_failure(mi
 
 def test_feature_indices_above_65535(agent, files, data):
     wide = [planted.save_planted_sae(data / f"wide{layer}", layer, first_feature=70_000) for layer in (0, 1)]
-    run_id = agent.discover(agent.capture(agent.register(files.model, wide, files.texts[:40])), s_min=8)
+    texts = [f"{word} w0{'abc'[n % 3]} w2a" for n, word in enumerate(planted.WORDS[20:60])]
+    run_id = agent.discover(agent.capture(agent.register(files.model, wide, texts)), s_min=8)
     key = (0, 70_000 + planted.SOURCES[0], 1, 70_000 + planted.TARGETS[0])
     assert agent.validate(run_id, [key])[key]["rung"] == 2
 

@@ -10,6 +10,8 @@ from mistudio_mcp.drawing import INK, drawing_any_text, visible
 from mistudio_mcp.schema import Array
 
 CELL_CHARACTERS = 9
+LEFT, BOTTOM, RIGHT, TOP = 1.0, 1.05, 0.7, 0.4
+"""Margins in inches, for labels of a bounded length. Having matplotlib find them takes longer than the drawing."""
 
 
 def _short(token: str) -> str:
@@ -21,17 +23,20 @@ def draw_grid(
     title: str, shares: Array, rows: Sequence[str], columns: dict[int, str], words: Sequence[Sequence[str]] = ()
 ) -> bytes:
     """`shares` is [rows, columns], from 0 to 1. `columns` has the tokens by position, and `words` one for each cell."""
-    width = 0.72 if words else 0.24
+    width = max(6, LEFT + RIGHT + (0.72 if words else 0.24) * len(columns))
+    height = BOTTOM + TOP + 0.25 * max(3, len(rows))
     with drawing_any_text():
-        figure = Figure(figsize=(max(6, 2.2 + width * len(columns)), 1.8 + 0.25 * len(rows)), layout="constrained")
-        axes = figure.add_subplot()
-        figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto"), pad=0.01, fraction=0.03)
+        figure = Figure(figsize=(width, height))
+        axes = figure.add_axes((LEFT / width, BOTTOM / height, 1 - (LEFT + RIGHT) / width, 1 - (BOTTOM + TOP) / height))
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        scale = axes.inset_axes((1 + 0.1 / width, 0, 0.15 / width, 1))
+        figure.colorbar(image, scale, ticks=[0, 0.5, 1])
         labels = [f"{position} {_short(token)}" for position, token in columns.items()]
         axes.set_xticks(range(len(columns)), labels, size=8, rotation=50, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(rows)), rows, size=8)
-        figure.suptitle(title, size=10)
+        figure.suptitle(title, size=10, y=1 - 0.12 / height)
         for row, column in np.ndindex(shares.shape) if words else ():
             colour, text = "white" if shares[row, column] > 0.55 else INK, _short(words[row][column])
-            axes.text(column, row, text, size=8, ha="center", va="center", color=colour, in_layout=False)
+            axes.text(column, row, text, size=8, ha="center", va="center", color=colour)
         figure.savefig(encoded := io.BytesIO(), format="png", dpi=100)
     return encoded.getvalue()
