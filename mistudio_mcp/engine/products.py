@@ -1,6 +1,7 @@
 """Matrix products with frozen weights through oneDNN.
 
-torch's default library on x86, MKL, can be half as fast as oneDNN on AMD's CPUs, and twice as fast on Intel's.
+torch's default library on x86, MKL, can be half as fast as oneDNN on those of AMD's CPUs that have AVX-512. On the
+others, and on Intel's, it is up to twice as fast.
 """
 
 import os
@@ -22,7 +23,9 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-_FASTER = "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+_FASTER = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512" and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
