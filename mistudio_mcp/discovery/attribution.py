@@ -28,7 +28,7 @@ from mistudio_mcp.discovery.guidance import validation_step
 from mistudio_mcp.discovery.pairs import RunView
 from mistudio_mcp.discovery.request import top_pairs, usable_run
 from mistudio_mcp.discovery.schemas import AttributionResult, PairFilter, RunAttribution
-from mistudio_mcp.engine.indices import padded_table
+from mistudio_mcp.engine.indices import padded_table, padded_units
 from mistudio_mcp.engine.prompts import Batch, Prompts, Start, known_from
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.controls import rank_test
@@ -142,10 +142,7 @@ def _differentiate(
         cells = [(row, at) for row, (_, prompt) in enumerate(own) for at in prompt.positions]
         row, position = padded_table(cells, batch.tokens.device).T
         fired = pad_sequence([starts[n].activation[: prompts.lengths[n]] for n in batch.indices], True)[row, position]
-        features, counts = (
-            table(batch, lambda s: s.edge.up.indices),
-            table(batch, lambda s: [1] * len(s.edge.up.indices)),
-        )
+        features, counts = padded_units([scoring.edge.up.indices for scoring, _ in own], batch.tokens.device)
         written = sae.contribution(fired, features[row], counts[row])
         at_source, at_target = (gradients[end.site][row, position] for end in (source, target))
         skipped = torch.zeros_like(written[:, 0])

@@ -13,6 +13,11 @@ def padded_table(rows: Sequence[Sequence[float]], device: torch.device) -> Tenso
     return torch.tensor(list(zip_longest(*rows, fillvalue=0)), device=device).T
 
 
+def padded_units(units: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each one's features, and 1 where that is no padding."""
+    return padded_table(units, device), padded_table([[1] * len(features) for features in units], device)
+
+
 def as_index(numbers: Sequence[int], device: torch.device) -> Tensor:
     if len(numbers) == 1:
         return torch.arange(numbers[0], numbers[0] + 1, device=device)

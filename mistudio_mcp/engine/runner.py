@@ -6,7 +6,7 @@ It halves its batches when the device runs out of memory.
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import TypeVar
 
 import torch
@@ -137,9 +137,13 @@ class Runner:
         width = self.model.width_at(prompts.end) if isinstance(prompts.end, Site) else self.model.d_model
         readings = torch.empty((1 + len(variants), prompts.cells_of[-1].stop, width), device=self.model.device)
 
+        @cache
+        def cells_of(indices: tuple[int, ...]) -> Tensor:
+            cells = [cell for n in indices for row in prompts.rows_of[n] for cell in prompts.cells_of[row]]
+            return as_index(cells, readings.device)
+
         def keep(batch: Batch, number: int, read: Tensor) -> None:
-            cells = [cell for n in batch.indices for row in prompts.rows_of[n] for cell in prompts.cells_of[row]]
-            readings[number][as_index(cells, readings.device)] = read.float()
+            readings[number][cells_of(tuple(batch.indices))] = read.float()
 
         self.sweep(prompts, [(), *variants], keep)
         return readings

@@ -19,7 +19,7 @@ from torch.nn.functional import normalize
 
 from mistudio_mcp.engine.branches import BranchBatch, Stem, Trunk, can_share_rows
 from mistudio_mcp.engine.edits import Edit
-from mistudio_mcp.engine.indices import padded_table
+from mistudio_mcp.engine.indices import padded_table, padded_units
 from mistudio_mcp.engine.precision import DITHERS, dithers
 from mistudio_mcp.engine.prompts import Prompts
 from mistudio_mcp.engine.runner import Runner
@@ -116,8 +116,8 @@ class _Suppression:
         self._fired = trunk.values[up.site][*self._cells].float()
 
         sources, kept = zip(*((t.design.up.indices, t.design.kept_activations) for t in trials), strict=True)
-        units = (self._table(own)[self._trial_of_cell] for own in (sources, [[1] * len(own) for own in kept], kept))
-        self._contribution = source.contribution(self._fired, *units)
+        units = (*padded_units(sources, self._model.device), self._table(kept))
+        self._contribution = source.contribution(self._fired, *(own[self._trial_of_cell] for own in units))
         self._norms = self._contribution.norm(dim=-1, keepdim=True)
         noise = dithers(self._fired, self._model.dtype)
         self._own = torch.stack([torch.zeros_like(self._fired), self._contribution, *noise])
@@ -189,8 +189,8 @@ def null_directions(sae: SaeAdapter, nulls: Sequence[int | MadeNull | None]) -> 
         padded_table(own, sae.decoder.device)
         for own in zip(*((made.features or (0,), made.weights or (0.0,)) for made in all_made), strict=True)
     )
-    directions = (normalize(sae.decoder[features], dim=-1) * weights[..., None]).sum(1)
+    directions = (sae.directions(features) * weights[..., None]).sum(1)
     if random := [number for number, made in enumerate(all_made) if not made.features]:
-        drawn = [np.random.default_rng(all_made[number][:2]).normal(size=directions.shape[1]) for number in random]
-        directions[random] = directions.new_tensor(np.array(drawn))
-    return sae.as_change(normalize(directions, dim=-1))
+        drawn = [np.random.default_rng(all_made[number][:2]).normal(size=sae.decoder.shape[1]) for number in random]
+        directions[random] = sae.as_change(directions.new_tensor(np.array(drawn)))
+    return normalize(directions, dim=-1)
