@@ -53,12 +53,15 @@ def every_job(bench: Watched, options: argparse.Namespace) -> None:
     bench.watched("run_attribution_pass", **run)
     bench.watched("reproduce_validation", manifest_id=bench.watched("validate_circuit_edges", **run)["manifest_id"])
     circuit = {"circuit_id": build(bench.workspace, BuildCircuit(**run, name="Cancel")).id}
+    bench.watched("validate_circuit_edges", **run, k=options.edges, seed=1)
     bench.watched("run_circuit_faithfulness", **circuit)
     bench.watched("record_steering_samples", artifact={"kind": "circuit", **circuit}, dials=[1], prompts=["It"] * 8)
     large = bench.watched("define_behavior", **model, name="Large", builtin="greater_than", n_examples=2000)
     bench.watched("screen_components", behavior_id=large["behavior_id"], top=2)
     small = bench.watched("define_behavior", **model, name="Small", builtin="greater_than")
     bench.watched("run_genetics_protocol", behavior_id=small["behavior_id"], components=HEADS)
+    trace = bench.watched("trace_behavior", behavior_id=small["behavior_id"])
+    bench.watched("validate_circuit_edges", run_id=trace["run_id"])
 
 
 def main() -> None:
@@ -66,6 +69,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--corpus", required=True)
     parser.add_argument("--sae", action="append", required=True)
+    parser.add_argument("--edges", type=int, default=2000, help="For the wide validation.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         bench = Watched(Path(home), readable_folders([options.model, options.corpus, *options.sae]))

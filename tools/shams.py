@@ -55,8 +55,9 @@ class Pool:
     def _test(self, number: int, seed: int) -> EdgeTest:
         if (number, seed) in self._tests:
             return self._tests[number, seed]
-        pair = self._pairs[number]
-        arguments = EdgeOptions(run_id=self._run_id, seed=2 * number + seed)
+        pair, earlier = self._pairs[number], self._pairs[self._n_real : number]
+        # One seed, as in a call, so that edges of one source share nulls. Only a pair's further shams get others.
+        arguments = EdgeOptions(run_id=self._run_id, seed=2 * sum(other is pair for other in earlier) + seed)
         plan = EdgeTest.plan(self._sampler, ChosenEdge(pair.edge, pair.claim, pair.type, pair.standing), arguments)
         if number >= self._n_real:
             source, rng = pair.edge.up, np.random.default_rng(number)
