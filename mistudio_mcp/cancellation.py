@@ -1,6 +1,6 @@
 """Letting long computations stop, or pause for brief work, without their knowing of jobs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -13,6 +13,13 @@ _may_pause = ContextVar("may_pause", default=False)
 def checkpoint() -> None:
     """Raises Cancelled if this thread's job is no longer wanted. It is cheap, and does nothing outside a job."""
     _check.get()()
+
+
+def checking(items: Iterable[T]) -> Iterator[T]:
+    """With a checkpoint before each item."""
+    for item in items:
+        checkpoint()
+        yield item
 
 
 def cancellable(check: Callable[[], None]) -> AbstractContextManager[None]:

@@ -25,7 +25,7 @@ from mistudio_mcp.behaviors.schemas import (
 )
 from mistudio_mcp.behaviors.templates import BUILTINS, generate
 from mistudio_mcp.behaviors.tokens import ChatFormat, Speller, token_id
-from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.graph.placed import ROLE
 from mistudio_mcp.graph.subjects import Subject
@@ -149,8 +149,7 @@ def _given(workspace: Workspace, arguments: DefineBehavior, prefix: Sequence[int
     lexicon, cases = lexicon_of(workspace, arguments.model_id), [source.cases[index] for index in order]
     speller = Speller(lexicon, arguments.spacing == "auto", _answers_are_ids(source, arguments), chat)
     distinct: dict[str, tuple[int, Item]] = {}
-    for index, case in zip(order, cases, strict=True):
-        checkpoint()
+    for index, case in checking(zip(order, cases, strict=True)):
         item = _started(speller.item(case, index + 1), [] if speller.template_for(case) else prefix)
         distinct.setdefault(item.model_dump_json(exclude={"spans"}), (int(index) + 1, item))
     items = dict(distinct.values())

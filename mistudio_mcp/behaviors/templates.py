@@ -14,7 +14,7 @@ import numpy as np
 from mistudio_mcp.assets.models.lexicon import Lexicon
 from mistudio_mcp.behaviors.schemas import Builtin, Item
 from mistudio_mcp.behaviors.tokens import continuation
-from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.errors import Refusal
 from mistudio_mcp.schema import Metric
 
@@ -53,8 +53,7 @@ def generate(builtin: Builtin, lexicon: Lexicon, n: int, seed: int) -> list[Item
     """Distinct examples."""
     drafts = BUILTINS[builtin][0](lexicon, np.random.default_rng(seed))
     items: dict[tuple[int, ...], Item] = {}
-    for _, item in zip(range(ATTEMPTS_PER_EXAMPLE * max(n, 10)), drafts, strict=False):
-        checkpoint()
+    for _, item in checking(zip(range(ATTEMPTS_PER_EXAMPLE * max(n, 10)), drafts, strict=False)):
         if item and lexicon.unknown_id not in item.prompt:
             items.setdefault(tuple(item.prompt), item)
         if len(items) == n:

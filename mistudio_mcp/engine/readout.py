@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.engine.model import LanguageModel
 from mistudio_mcp.schema import Metric
 
@@ -34,8 +34,7 @@ class Readout:
         self.rows_of: list[range] = []
         candidates: list[tuple[int, int, int]] = []
         terms, ends = [], []
-        for number, question in enumerate(questions):
-            checkpoint()
+        for number, question in checking(enumerate(questions)):
             stems, first, end = question.stems, len(self.rows), len(question.prompt) - 1
             self.rows += [question.prompt + stem for stem in stems]
             self.rows_of.append(range(first, len(self.rows)))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.corpus import Sampler, own_stream
 from mistudio_mcp.experiments.edges import EdgeDesign, EdgePrompt, draw_design, draw_prompts
@@ -113,7 +114,7 @@ def measure(
     uses = {assay: [Use(assay, prompt) for prompt in test.prompts] for assay, test in assays.items()}
     names = {
         use: f"{test.fingerprint} {assay.nulls.start} {n_nulls} {number}"
-        for assay, test in assays.items()
+        for assay, test in checking(assays.items())
         for number, use in enumerate(uses[assay])
     }
     found = {use: journal.parts[name] for use, name in names.items() if journal and name in journal.parts}
@@ -122,7 +123,7 @@ def measure(
             journal.add({names[use]: readings for use, readings in part.items()})
         found |= part
         progress(len(found) / len(names))
-    for assay, test in assays.items():
+    for assay, test in checking(assays.items()):
         test.take(assay, np.stack([found[use] for use in uses[assay]]))
 
 

@@ -6,6 +6,7 @@
 """
 
 from mistudio_mcp.assets.provenance import Delta, keep_manifest
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.discovery.schemas import Survival
 from mistudio_mcp.graph.claims import Edge
@@ -46,10 +47,10 @@ def validate(job: Job, arguments: ValidateEdges) -> ValidationResult:
     }
     chosen = {name: [target.edge for target in own] for name, own in selection.orderings.items()}
     latest = {name: survival_of([reports[e].passed for e in edges], manifest_id) for name, edges in chosen.items()}
-    results = [report.result(selection) for report in reports.values()]
+    results = [report.result(selection) for report in checking(reports.values())]
     rows = [
         report.manifest_row(result, [name for name in chosen if edge in chosen[name]])
-        for (edge, report), result in zip(reports.items(), results, strict=True)
+        for (edge, report), result in zip(reports.items(), checking(results), strict=True)
     ]
     summary = _summary(job, selection, reports, latest, manifest_id)
     validated = {e: r for e, r in zip(reports, results, strict=True) if reports[e].verdict == VALIDATED}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from mistudio_mcp.assets.provenance import Delta, runner_for
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.capture.view import CaptureView
 from mistudio_mcp.engine.runner import Runner
 from mistudio_mcp.experiments.corpus import Sampler
@@ -39,7 +40,9 @@ class CorpusTests:
         job.once_completed.append(journal.discard)
 
     def payload(self, summary: Json, rows: list[Json], claims: Sequence[str]) -> EdgeValidation:
-        prompts = [row for number, claim in enumerate(claims) for row in self.tests[claim].prompt_rows(number)]
+        prompts = [
+            row for number, claim in enumerate(checking(claims)) for row in self.tests[claim].prompt_rows(number)
+        ]
         return EdgeValidation(provenance=self.provenance, summary=summary, edges=rows, prompts=prompts)
 
 

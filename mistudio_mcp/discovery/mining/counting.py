@@ -17,7 +17,7 @@ import numba
 import numpy as np
 from scipy import sparse
 
-from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.cancellation import checking
 from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.schema import Array
 
@@ -37,8 +37,7 @@ def on_all_cores(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results, pending = [], pool.map(work, *arguments)
         with closing(cast(Generator[T, None, None], pending)):  # Drops the work that has not begun.
-            for result in pending:
-                checkpoint()
+            for result in checking(pending):
                 results.append(result)
         return results
 

@@ -17,7 +17,7 @@ from itertools import combinations
 
 import numpy as np
 
-from mistudio_mcp.cancellation import checkpoint
+from mistudio_mcp.cancellation import checking, checkpoint
 from mistudio_mcp.capture.matrix import Firings
 from mistudio_mcp.discovery.mining import mediation
 from mistudio_mcp.discovery.mining.counting import (
@@ -205,8 +205,7 @@ def _joined(parts: list[Table]) -> Table:
 
 def _keep(table: Table, chosen: Array) -> None:
     """In place, so that only one column at a time exists twice."""
-    for name in table:
-        checkpoint()
+    for name in checking(table):
         table[name] = table[name][chosen]
 
 
