@@ -76,10 +76,6 @@ async def run_loop(session: Session, options: argparse.Namespace) -> Json:
         "report": run["report"],
         "attribution": attribution,
         "validation": {name: value for name, value in validation.items() if name != "edges"},
-        "passed_by_type": {
-            kind: sum(edge["passed"] for edge in validation["edges"] if edge["type"] == kind)
-            for kind in ("computed", "persistence")
-        },
         "reproduction": {"within_tolerance": reproduction["within_tolerance"], "worst": reproduction["deltas"][0]},
         "faithfulness": {"edges": circuit["n_edges"], **faithfulness},
         "read_seconds": await time_reads(

@@ -16,6 +16,7 @@ from tools.bench.tracing import PROMPTS, tracing
 
 AGREEMENT = {"float32": 0.01, "bfloat16": 0.25, "float16": 0.25}
 SHUFFLE_NOISE = 0.1
+WARM_UP_DOCUMENTS = 40
 HEADING = (
     "\n| Stage | Seconds | Peak GB | Baseline seconds | Times faster | Answers differ by | Baseline timed on |\n"
     f"{'|---' * 7}|"
@@ -44,8 +45,21 @@ def registered(bench: Bench, options: argparse.Namespace) -> tuple[ModelRecord, 
     return bench.workspace.catalog.get(ModelRecord, model_id), request
 
 
+def warm_up(bench: Bench, request: Json) -> float:
+    """Loads the SAEs, as the baselines' are loaded, and mines a few documents. Returns the seconds of that mining,
+    which after an install include compiling the kernels."""
+    small = request | {"sample_cap": WARM_UP_DOCUMENTS, "attention_capture": {}, "confirm": True}
+    capture_id, seconds = bench.job("start_circuit_capture", **small)["capture_run_id"], 0.0
+    for positions in ("same", "attention"):
+        run = bench.job("run_circuit_discovery", capture_run_id=capture_id, positions=positions)
+        seconds += bench.costs["run_circuit_discovery"].seconds
+        bench.call("delete_asset", id=run["run_id"])
+    bench.call("delete_asset", id=capture_id)
+    return seconds
+
+
 def loop(bench: Bench, model: ModelRecord, request: Json, options: argparse.Namespace, device: torch.device) -> bool:
-    bench.job("start_circuit_capture", **request)  # Loads the SAEs, as the baselines' are loaded.
+    print(f"The first two minings, of {WARM_UP_DOCUMENTS} documents, took {warm_up(bench, request):.1f} s")
     capture_id = bench.job("start_circuit_capture", **request, confirm=True)["capture_run_id"]
     run_id = bench.job("run_circuit_discovery", capture_run_id=capture_id)["run_id"]
     bench.job("run_attribution_pass", run_id=run_id, k=options.candidates)

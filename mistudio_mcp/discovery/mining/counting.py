@@ -82,7 +82,7 @@ class Pairs:
         return Pairs(self.up[chosen], self.down[chosen])
 
     def pointers(self, n_up: int) -> Array:
-        return np.searchsorted(self.up, np.arange(n_up + 1))
+        return np.searchsorted(self.up, np.arange(n_up + 1, dtype=self.up.dtype))
 
 
 @kernel
