@@ -17,6 +17,8 @@ from tests.support.obvious import PlainModel
 GROWTH = 4
 SLACK = 9
 """A batch more, or the one decomposition of each further component."""
+IN_ONE_ROUND = {"prompts_per_edge": 5, "null_samples": 160}
+"""Enough nulls to decide 8 edges. Each further round would wait twice, and their number depends on the draw."""
 MOST_WAITS = {
     "training": 30,
     "capture": 100,
@@ -45,7 +47,7 @@ class Lab:
         self.model_id = agent.call("list_assets", kind="model")["assets"][0]["id"]
         self.run_id = agent.call("get_discovery_results")["runs"][0]["run_id"]
         self.request = agent.call("list_circuit_captures")["captures"][0]["arguments"]
-        self.job("validate_circuit_edges", run_id=self.run_id, k=3, ordering="attr")
+        self.job("validate_circuit_edges", run_id=self.run_id, k=20, ordering="attr")
         self.circuit_id = agent.call("build_circuit_from_discovery", run_id=self.run_id, name="Built")["id"]
         linked = self.job("start_circuit_capture", **self.request | {"attention_capture": {}})["capture_run_id"]
         self.across_id = agent.discover(linked, positions="attention", s_min=5, fdr_q=0.99)
@@ -64,10 +66,10 @@ class Lab:
         self.job("run_attribution_pass", run_id=self.run_id, k=5 * n, prompt_limit=4)
 
     def validation(self, n):
-        self.job("validate_circuit_edges", run_id=self.run_id, k=2 * n, prompts_per_edge=5, fdr_q=1)
+        self.job("validate_circuit_edges", run_id=self.run_id, k=2 * n, **IN_ONE_ROUND)
 
     def validation_across_positions(self, n):
-        self.job("validate_circuit_edges", run_id=self.across_id, k=2 * n, prompts_per_edge=5, fdr_q=1)
+        self.job("validate_circuit_edges", run_id=self.across_id, k=2 * n, **IN_ONE_ROUND)
 
     def faithfulness(self, n):
         self.job("run_circuit_faithfulness", circuit_id=self.circuit_id, n_prompts=5 * n)

@@ -10,7 +10,7 @@ import torch
 from mistudio_mcp.assets.dictionaries.registered import directions
 from mistudio_mcp.discovery.pairs import RunView
 from mistudio_mcp.engine.sae import SaeAdapter
-from mistudio_mcp.graph.evidence import Rung
+from mistudio_mcp.graph.evidence import DEFAULT_MIN_EFFECT, Rung
 from mistudio_mcp.store.records import DiscoveryRecord, SaeRecord
 from tests.support import planted
 from tests.support.agent import in_process, key_of
@@ -144,7 +144,7 @@ def test_effect_sizes_nulls_and_direct_share(world, baseline):
     for number, edge in enumerate(world.agent.section(result["manifest_id"], "edges")):
         _, u, _, d = key_of(edge)
         left = float((world.values[UP] * world.fires[UP])[:, u].mean()) if baseline == "mean" else 0.0
-        drops = []
+        drops, levels = [], []
         for prompt in (prompt for prompt in prompts if prompt["edge"] == number):
             at, clean = prompt["positions"], world.clean[prompt["document"]]
             removed = clean[UP] - up_sae.with_feature(clean[UP], u, at, left)
@@ -153,12 +153,14 @@ def test_effect_sizes_nulls_and_direct_share(world, baseline):
             edited = world.model.of_rows([prompt["tokens"]] * len(vectors), {UP: (-torch.stack(vectors)).add})[DOWN]
             states = torch.stack([clean[DOWN] - removed, *edited])
             drops.append((down_sae.encode(clean[DOWN]) - down_sae.encode(states))[:, at, d].T)
+            levels.append(down_sae.encode(clean[DOWN])[at, d])
         direct, effect, *nulls = (torch.cat(drops).mean(0) / scale(world, d)).tolist()
         assert edge["effect_size"] == pytest.approx(effect, rel=2e-3, abs=1e-4)
         assert edge["null_effects"][: len(nulls)] == pytest.approx(nulls, rel=2e-3, abs=1e-4)
         assert edge["null_threshold"] == pytest.approx(np.abs(nulls[:20]).max(), rel=2e-3)
         assert edge["sign_consistency"] == np.mean([float(drop[:, 1].sum()) > 1e-4 for drop in drops])
-        assert edge["direct_share"] == pytest.approx(direct / effect, rel=5e-3, abs=1e-3)
+        has_share = abs(effect) * scale(world, d) >= DEFAULT_MIN_EFFECT * torch.cat(levels).mean()
+        assert edge["direct_share"] == (pytest.approx(direct / effect, rel=5e-3, abs=1e-3) if has_share else None)
 
 
 def test_suppressing_a_feature_leaves_the_error_term_as_it_was(world):
