@@ -174,7 +174,8 @@ def save_random_sae(folder, layer, architecture, residuals, n_features=160, tied
     )
     sae.b_dec.normal_(std=0.05)
     seen = residuals - residuals.mean(-1, keepdim=True) if options.get("centered") else residuals
-    cut = (sae.process_sae_in(seen) @ sae.W_enc).quantile(0.94, dim=0)
+    # Rounded, since its last bits depend on the CPU, and the weights' digest seeds every draw.
+    cut = (sae.process_sae_in(seen) @ sae.W_enc).quantile(0.94, dim=0).bfloat16().float()
     if architecture == "gated":
         sae.b_gate.copy_(-cut)
         sae.r_mag.normal_(std=0.3)
