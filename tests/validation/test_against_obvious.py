@@ -152,8 +152,9 @@ def test_effect_sizes_nulls_and_direct_share(world, baseline):
             vectors = [removed, *(removed.norm(dim=-1, keepdim=True) * row / row.norm() for row in controls)]
             edited = world.model.of_rows([prompt["tokens"]] * len(vectors), {UP: (-torch.stack(vectors)).add})[DOWN]
             states = torch.stack([clean[DOWN] - removed, *edited])
-            drops.append((down_sae.encode(clean[DOWN]) - down_sae.encode(states))[:, at, d].T)
-            levels.append(down_sae.encode(clean[DOWN])[at, d])
+            level = down_sae.encode(clean[DOWN])[at, d]
+            drops.append((level - down_sae.encode(states)[:, at, d]).T)
+            levels.append(level)
         direct, effect, *nulls = (torch.cat(drops).mean(0) / scale(world, d)).tolist()
         assert edge["effect_size"] == pytest.approx(effect, rel=2e-3, abs=1e-4)
         assert edge["null_effects"][: len(nulls)] == pytest.approx(nulls, rel=2e-3, abs=1e-4)
